@@ -1,0 +1,61 @@
+cmake_minimum_required(VERSION 3.24)
+project(slimgrad VERSION 0.1.0 LANGUAGES CXX)
+
+option(SLIMGRAD_PYTHON "Build the Python extension" OFF)
+option(SLIMGRAD_DEVELOP "Build the tests, examples and benchmarks" OFF)
+set(SLIMGRAD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
+
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+endif()
+if(SLIMGRAD_SANITIZE)
+  add_compile_options(-fsanitize=${SLIMGRAD_SANITIZE} -fno-sanitize=vptr -fno-sanitize-recover=all -O0 -g1)
+  add_link_options(-fsanitize=${SLIMGRAD_SANITIZE})
+endif()
+
+include(cmake/SlimgradTorch.cmake)
+
+# Gives a target the project's warnings, its private headers and the precompiled PyTorch headers.
+function(slimgrad_configure target)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off -fPIC)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF DEFINE_SYMBOL "")  # one set of flags
+  target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/src")
+  if(NOT target STREQUAL slimgrad_pch)
+    target_precompile_headers(${target} REUSE_FROM slimgrad_pch)
+  endif()
+endfunction()
+
+file(CONFIGURE OUTPUT pch.cpp CONTENT "")
+add_library(slimgrad_pch OBJECT "${PROJECT_BINARY_DIR}/pch.cpp")
+target_link_libraries(slimgrad_pch PRIVATE slimgrad::torch)
+target_precompile_headers(slimgrad_pch PRIVATE <torch/autograd.h> <torch/library.h> <torch/nn.h>)
+slimgrad_configure(slimgrad_pch)
+
+# The planner is built without PyTorch, so that it can't come to depend on it.
+file(GLOB plan_sources CONFIGURE_DEPENDS src/plan/*.cpp)
+add_library(slimgrad_plan OBJECT ${plan_sources})
+target_compile_features(slimgrad_plan PUBLIC cxx_std_20)
+target_compile_options(slimgrad_plan PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+target_include_directories(slimgrad_plan PUBLIC src)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+list(REMOVE_ITEM sources ${plan_sources})
+add_library(slimgrad SHARED ${sources} $<TARGET_OBJECTS:slimgrad_plan>)
+add_library(slimgrad::slimgrad ALIAS slimgrad)
+target_include_directories(slimgrad PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(slimgrad PUBLIC slimgrad::torch)
+slimgrad_configure(slimgrad)
+
+if(SLIMGRAD_PYTHON)
+  add_subdirectory(python)
+endif()
+if(SLIMGRAD_DEVELOP)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+  add_subdirectory(examples)
+  add_subdirectory(benchmarks)
+endif()

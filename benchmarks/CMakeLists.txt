@@ -1,0 +1,12 @@
+# One program for each .cpp file, built on request where Google Benchmark is installed.
+find_package(benchmark QUIET)
+if(NOT benchmark_FOUND)
+  return()
+endif()
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+foreach(source ${sources})
+  cmake_path(GET source STEM name)
+  add_executable(${name} EXCLUDE_FROM_ALL "${source}")
+  target_link_libraries(${name} PRIVATE slimgrad::slimgrad benchmark::benchmark)
+  slimgrad_configure(${name})
+endforeach()

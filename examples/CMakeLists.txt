@@ -1,0 +1,11 @@
+# One program for each folder that has a main.cpp.
+file(GLOB mains CONFIGURE_DEPENDS */main.cpp)
+foreach(main ${mains})
+  cmake_path(GET main PARENT_PATH folder)
+  cmake_path(GET folder FILENAME name)
+  file(GLOB sources CONFIGURE_DEPENDS "${folder}/*.cpp")
+  add_executable(${name} ${sources})
+  target_include_directories(${name} PRIVATE .)
+  target_link_libraries(${name} PRIVATE slimgrad::slimgrad)
+  slimgrad_configure(${name})
+endforeach()

@@ -1,0 +1,13 @@
+// Each file here binds one public header, and holds no logic.
+#pragma once
+
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace slimgrad::python {
+
+namespace py = pybind11;
+
+void install_hook_stack();
+
+}  // namespace slimgrad::python

@@ -1,0 +1,68 @@
+// Puts the library's saved-tensor hooks on Python's stack, where they nest with everyone else's.
+#include <ATen/SavedTensorHooks.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/PyInterpreter.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "bindings.h"
+#include "torch/saved_tensor_hook.h"
+
+namespace slimgrad::python {
+namespace {
+
+// These run for every saved tensor, so they use the C API: pybind11's dispatch would double their cost.
+template <typename T>
+std::shared_ptr<T>& capsule_content(PyObject* capsule) {
+  return *static_cast<std::shared_ptr<T>*>(PyCapsule_GetPointer(capsule, nullptr));
+}
+
+template <typename T>
+PyObject* make_capsule(std::shared_ptr<T> content) {
+  return PyCapsule_New(new std::shared_ptr<T>(std::move(content)), nullptr,
+                       [](PyObject* capsule) { delete &capsule_content<T>(capsule); });
+}
+
+PyObject* pack_saved_tensor(PyObject* hook, PyObject* tensor) {
+  HANDLE_TH_ERRORS
+  return make_capsule(capsule_content<detail::SavedTensorHook>(hook)->pack(THPVariable_Unpack(tensor)));
+  END_HANDLE_TH_ERRORS
+}
+
+PyObject* unpack_saved_tensor(PyObject* /*self*/, PyObject* saved) {
+  HANDLE_TH_ERRORS
+  detail::SavedTensor& content = *capsule_content<detail::SavedTensor>(saved);
+  at::Tensor tensor;
+  {
+    const py::gil_scoped_release released;
+    tensor = content.unpack();
+  }
+  return THPVariable_Wrap(tensor);
+  END_HANDLE_TH_ERRORS
+}
+
+PyMethodDef pack_method{"slimgrad_pack", pack_saved_tensor, METH_O, nullptr};
+PyMethodDef unpack_method{"slimgrad_unpack", unpack_saved_tensor, METH_O, nullptr};
+
+class PythonHookStack final : public detail::HookStack {
+ public:
+  void push(std::shared_ptr<detail::SavedTensorHook> hook) override {
+    const py::gil_scoped_acquire gil;
+    const auto capsule = py::reinterpret_steal<py::object>(make_capsule(std::move(hook)));
+    at::SavedTensorDefaultHooks::push_hooks({PyCFunction_New(&pack_method, capsule.ptr()), getPyInterpreter()},
+                                            {PyCFunction_New(&unpack_method, nullptr), getPyInterpreter()});
+  }
+
+  void pop() override {
+    const py::gil_scoped_acquire gil;
+    at::SavedTensorDefaultHooks::pop_hooks();
+  }
+};
+
+}  // namespace
+
+void install_hook_stack() {
+  at::SavedTensorDefaultHooks::lazy_initialize();
+  detail::set_hook_stack(*new PythonHookStack);
+}
+
+}  // namespace slimgrad::python

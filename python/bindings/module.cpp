@@ -1,0 +1,18 @@
+#include <torch/csrc/Exceptions.h>
+#include <torch/version.h>
+
+#include "bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  using namespace slimgrad::python;
+  // c10's errors become the exceptions that PyTorch makes of them, without a C++ stack trace in the message.
+  py::register_local_exception_translator([](std::exception_ptr error) {  // NOLINT(performance-*): pybind11's type
+    try {
+      std::rethrow_exception(error);
+    } catch (const c10::Error&) {
+      torch::translate_exception_to_python(error);
+    }
+  });
+  module.attr("torch_version") = TORCH_VERSION;
+  install_hook_stack();
+}

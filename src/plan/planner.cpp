@@ -1,0 +1,1 @@
+#include "plan/planner.h"

@@ -1,0 +1,55 @@
+// What the planner knows of a step: sizes, costs and edges. No tensors.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <vector>
+
+namespace slimgrad::detail::plan {
+
+/// Operators are numbered in forward's order, and backward visits them in reverse.
+using OpId = int32_t;
+using ValueId = int32_t;
+inline constexpr int32_t kNone = -1;
+inline constexpr OpId kNever = std::numeric_limits<OpId>::max();
+
+/// The contents of one storage between two writes. Views share a value; an in-place operator makes a new one.
+struct Value {
+  int64_t bytes = 0;
+  /// kNone for a source: a tensor from outside, such as a weight. It costs nothing to hold and can't be recomputed.
+  OpId producer = kNone;
+  /// The program no longer holds it when this operator starts; the number of operators means "once forward is over".
+  /// Only from then on do its bytes count as ours, and only then does evicting it free anything.
+  OpId released = kNever;
+  /// From this operator on, it was not readable: see Scheduler::set_readable.
+  OpId withdrawn = kNever;
+  /// The operators whose backward reads it, once for each read.
+  std::vector<OpId> saved_by;
+};
+
+/// What is live that no decision of ours can change: all but the released values that we hold.
+struct Baseline {
+  int64_t forward_bytes = 0;   ///< At the peak of the operator's forward, with its outputs and workspace.
+  int64_t waiting_bytes = 0;   ///< Just before its backward, while the values that it saved are brought back.
+  int64_t backward_bytes = 0;  ///< At the peak of its backward, with the gradients that it makes.
+};
+
+struct Op {
+  std::vector<ValueId> inputs;  ///< Without duplicates.
+  std::vector<ValueId> outputs;
+  /// The input whose storage `outputs[0]` takes over. A replay works on a copy if that input is still needed.
+  ValueId overwrites = kNone;
+  bool replayable = false;
+  /// Products, convolutions, attention and random numbers, as opposed to what is bound by memory traffic.
+  bool compute_bound = false;
+  double seconds = 0;           ///< Of one run, by the cost model.
+  int64_t workspace_bytes = 0;  ///< What a run needs beside its inputs and outputs.
+  Baseline baseline;
+};
+
+struct Trace {
+  std::vector<Op> ops;
+  std::vector<Value> values;
+};
+
+}  // namespace slimgrad::detail::plan

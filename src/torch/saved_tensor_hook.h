@@ -1,0 +1,71 @@
+// Saved-tensor hooks, the same with and without Python.
+//
+// Note [Hooks turn off the version check]
+// PyTorch doesn't check for in-place changes to a tensor that a hook has packed, so every SavedTensor must.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+
+namespace slimgrad::detail {
+
+/// What a hook made of a tensor. The autograd node owns it, and may unpack or release it on any thread.
+class SavedTensor {
+ public:
+  virtual ~SavedTensor() = default;
+  virtual at::Tensor unpack() = 0;
+};
+
+class SavedTensorHook {
+ public:
+  virtual ~SavedTensorHook() = default;
+
+  /// `tensor` may be an output of the node that saves it: holding it, not its `tensor_data()`, would make a cycle.
+  virtual std::shared_ptr<SavedTensor> pack(const at::Tensor& tensor) = 0;
+};
+
+/// While it lives, `hook` packs what autograd saves on this thread. Only the innermost hook fires.
+class SavedTensorHookGuard {
+ public:
+  explicit SavedTensorHookGuard(std::shared_ptr<SavedTensorHook> hook);
+  ~SavedTensorHookGuard();
+  SavedTensorHookGuard(const SavedTensorHookGuard&) = delete;
+  SavedTensorHookGuard& operator=(const SavedTensorHookGuard&) = delete;
+};
+
+/// False under `torch.func` transforms, which forbid hooks.
+bool saved_tensor_hooks_allowed();
+
+/// Whether this thread has a hook, ours or someone else's.
+bool has_saved_tensor_hook();
+
+/// Where hooks wait for autograd to find them. Python has a stack of its own, which the bindings install.
+class HookStack {
+ public:
+  virtual ~HookStack() = default;
+  virtual void push(std::shared_ptr<SavedTensorHook> hook) = 0;
+  virtual void pop() = 0;
+};
+
+/// Must be called before the first hook is pushed. `stack` lives as long as the process.
+void set_hook_stack(HookStack& stack);
+
+/// The check that PyTorch makes on a saved tensor. It holds the tensor's version counter, not its memory.
+class VersionCheck {
+ public:
+  explicit VersionCheck(const at::Tensor& tensor);
+
+  [[nodiscard]] bool passes() const;
+
+  /// Throws PyTorch's error if the tensor has been changed in place.
+  void enforce() const;
+
+ private:
+  c10::VariableVersion counter_;
+  uint32_t expected_;
+  at::ScalarType dtype_;
+  at::DimVector sizes_;
+};
+
+}  // namespace slimgrad::detail
