@@ -1,2 +1,3 @@
 // The whole library.
 #pragma once
+#include <slimgrad/functional.h>
