@@ -1,0 +1,121 @@
+// The loops of loops.h, written once. loops.cpp includes this in the namespace of each instruction set, with
+// SLIMGRAD_TARGET as its attribute: a template parameter can't carry one. See Note [Lanes].
+
+// A step does one register's worth of work, at element `i`.
+
+template <typename T>
+struct PackStep {
+  const T* x;
+  template <typename L>
+  SLIMGRAD_TARGET uint32_t run(int64_t i) const {
+    return L::positive(L::load(x + i));
+  }
+};
+
+template <typename T>
+struct ReluStep {
+  const T* x;
+  T* y;
+  template <typename L>
+  SLIMGRAD_TARGET uint32_t run(int64_t i) const {
+    const auto result = L::relu(L::load(x + i));
+    L::store(y + i, result);
+    return L::positive(result);
+  }
+};
+
+template <typename T>
+struct UnpackStep {
+  T value;
+  T* y;
+  template <typename L>
+  SLIMGRAD_TARGET void run(int64_t i, uint32_t mask) const {
+    L::store(y + i, L::select(mask, L::broadcast(value)));
+  }
+};
+
+template <typename T>
+struct SelectStep {
+  const T* x;
+  T* y;
+  template <typename L>
+  SLIMGRAD_TARGET void run(int64_t i, uint32_t mask) const {
+    L::store(y + i, L::select(mask, L::load(x + i)));
+  }
+};
+
+template <typename T>
+struct MultiplyStep {
+  const T* x;
+  at::opmath_type<T> factor;
+  T* y;
+  template <typename L>
+  SLIMGRAD_TARGET void run(int64_t i, uint32_t mask) const {
+    L::store(y + i, L::load(x + i) * L::select(mask, L::broadcast(factor)));
+  }
+};
+
+template <typename T, typename Step>
+SLIMGRAD_TARGET void write_bits(Step step, uint8_t* bits, int64_t count) {
+  int64_t i = 0;
+  for (; i + kWordBits <= count; i += kWordBits) {
+    Word word = 0;
+#pragma GCC unroll 8
+    for (int j = 0; j < kWordBits; j += Lanes<T>::kWidth) word |= step.template run<Lanes<T>>(i + j) << j;
+    std::memcpy(bits + i / 8, &word, sizeof word);
+  }
+  for (; i < count; ++i) {
+    if (i % 8 == 0) bits[i / 8] = 0;
+    bits[i / 8] |= step.template run<portable::Lanes<T>>(i) << (i % 8);
+  }
+}
+
+template <typename T, typename Step>
+SLIMGRAD_TARGET void read_bits(Step step, const uint8_t* bits, int64_t count) {
+  int64_t i = 0;
+  for (; i + kWordBits <= count; i += kWordBits) {
+    Word word = 0;
+    std::memcpy(&word, bits + i / 8, sizeof word);
+#pragma GCC unroll 8
+    for (int j = 0; j < kWordBits; j += Lanes<T>::kWidth) step.template run<Lanes<T>>(i + j, word >> j);
+  }
+  for (; i < count; ++i) step.template run<portable::Lanes<T>>(i, bits[i / 8] >> (i % 8));
+}
+
+template <typename L, typename T>
+SLIMGRAD_TARGET void window_max(const T* x, std::span<const Tap> taps, T* y, uint8_t* positions, int64_t count) {
+  if constexpr (L::kWidth > 1) {
+    if (count < L::kWidth) return window_max<portable::Lanes<T>>(x, taps, y, positions, count);
+  }
+  using Number = at::opmath_type<T>;
+  for (int64_t next = 0; next < count; next += L::kWidth) {
+    const int64_t i = std::min(next, count - L::kWidth);  // the last register overlaps the one before
+    auto best = L::load(x + taps[0].offset + i);
+    auto where = L::broadcast(static_cast<Number>(taps[0].position));
+    for (const Tap& tap : taps.subspan(1)) {
+      L::challenge(best, where, L::load(x + tap.offset + i), L::broadcast(static_cast<Number>(tap.position)));
+    }
+    L::store(y + i, best);
+    L::store_bytes(positions + i, where);
+  }
+}
+
+template <typename T>
+Loops<T> make_loops() {
+  Loops<T> all{};
+  all.pack_positive = [](const T* x, uint8_t* bits, int64_t count) { write_bits<T>(PackStep<T>{x}, bits, count); };
+  if constexpr (!std::is_integral_v<T>) {
+    all.relu = [](const T* x, T* y, uint8_t* bits, int64_t count) { write_bits<T>(ReluStep<T>{x, y}, bits, count); };
+    all.unpack = [](const uint8_t* bits, T value, T* y, int64_t count) {
+      read_bits<T>(UnpackStep<T>{value, y}, bits, count);
+    };
+    all.select = [](const T* x, const uint8_t* bits, T* y, int64_t count) {
+      read_bits<T>(SelectStep<T>{x, y}, bits, count);
+    };
+    all.multiply = [](const T* x, const uint8_t* bits, T factor, T* y, int64_t count) {
+      read_bits<T>(MultiplyStep<T>{x, factor, y}, bits, count);
+    };
+    all.window_max = window_max<Lanes<T>, T>;
+  }
+  return all;
+}
