@@ -1,3 +1,10 @@
 // The whole library.
 #pragma once
 #include <slimgrad/functional.h>
+
+#include "slimgrad/device.h"
+#include "slimgrad/modules.h"
+#include "slimgrad/pipes.h"
+#include "slimgrad/precision.h"
+#include "slimgrad/skip_init.h"
+#include "slimgrad/steps.h"

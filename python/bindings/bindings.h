@@ -9,5 +9,6 @@ namespace slimgrad::python {
 namespace py = pybind11;
 
 void install_hook_stack();
+void bind_modules(py::module_& parent);
 
 }  // namespace slimgrad::python

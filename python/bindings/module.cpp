@@ -15,4 +15,5 @@ PYBIND11_MODULE(_C, module) {
   });
   module.attr("torch_version") = TORCH_VERSION;
   install_hook_stack();
+  bind_modules(module);
 }

@@ -2,5 +2,25 @@
 
 from . import _native  # noqa: F401  (first: it checks the build)
 
+# isort: split
+from . import accumulators, callbacks, device, iterations, steps
+from .initialization import skip_init
+from .modules import AutoDeviceModule, get_module_device, get_module_dtype
+from .pipes import Accumulator, Operation, Select
+from .precision import promote_dtype
+
 __all__: list[str] = [
+    "Accumulator",
+    "AutoDeviceModule",
+    "Operation",
+    "Select",
+    "accumulators",
+    "callbacks",
+    "device",
+    "get_module_device",
+    "get_module_dtype",
+    "iterations",
+    "promote_dtype",
+    "skip_init",
+    "steps",
 ]

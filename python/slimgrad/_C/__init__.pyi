@@ -1,1 +1,3 @@
+from . import modules as modules
+
 torch_version: str

@@ -1,0 +1,6 @@
+import torch
+
+def existing_device(call: str, device: torch.device) -> torch.device: ...
+
+class SkipInit:
+    def close(self) -> None: ...

@@ -1,0 +1,75 @@
+"""Building a module without initialising its weights, for when they are about to be loaded."""
+
+import contextlib
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from . import _C
+
+__all__ = ["skip_init"]
+
+# Note [Skipping torch.nn.init whole]
+# The library's guard skips fills, but some functions of `torch.nn.init` go on to compute from the fill or to draw more
+# numbers. Replacing those functions would affect every thread and miss the names that were imported earlier. So a
+# function mode stops each at its first call: a few hand themselves to the mode, the long ones return early if told
+# that their tensor is on the meta device, and the rest make a single fill.
+_IS_META = torch.Tensor.is_meta.__get__  # type: ignore[attr-defined]
+_FILLS = (torch.Tensor.fill_, torch.Tensor.normal_, torch.Tensor.uniform_, torch.Tensor.zero_, torch.eye)
+
+
+class _Guards(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[_C.modules.SkipInit] = []
+
+
+_guards = _Guards()
+
+
+class skip_init(TorchFunctionMode, contextlib.ContextDecorator):
+    """A context in which constructors leave their weights uninitialised. It is per thread, and nests.
+
+    It skips in-place fills of leaves that require a gradient, and every `torch.nn.init` function on a parameter.
+    Factories, buffers, tied weights and `load_state_dict` are as usual.
+    """
+
+    def __enter__(self) -> "skip_init":
+        super().__enter__()
+        _guards.stack.append(_C.modules.SkipInit())
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        _guards.stack.pop().close()
+        super().__exit__(*exception)
+
+    # See Note [Skipping torch.nn.init whole].
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__module__", None) == torch.nn.init.__name__:
+            target = args[0] if args else kwargs.get("tensor")
+            if _is_weight(target):
+                return target
+        elif func == _IS_META or func in _FILLS:
+            target = kwargs.get("out") if func is torch.eye else args[0]
+            if _is_weight(target) and _called_by_init():
+                return True if func == _IS_META else target
+        return func(*args, **kwargs)
+
+
+def _is_weight(tensor: Any) -> bool:
+    return isinstance(tensor, torch.Tensor) and (
+        isinstance(tensor, torch.nn.Parameter) or _is_weight(tensor._base) or (tensor.is_leaf and tensor.requires_grad)
+    )
+
+
+def _called_by_init() -> bool:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals is not vars(torch.nn.init):
+        frame = frame.f_back  # other modes may lie between
+    return frame is not None
