@@ -25,7 +25,8 @@ class Executor {
   /// It may call `Scheduler::make_room`. If it throws, nothing has changed, except that a consumed input is gone.
   virtual void replay(OpId op, bool in_place) = 0;
 
-  /// Lets go of a value or a source. It never calls back.
+  /// Lets go of a value or a source, which is held. It never calls back. With Goal::Kind::kFree it can be an unsaved
+  /// value that the program still has and that a replay made a second time.
   virtual void free(ValueId value) = 0;
 };
 
@@ -70,7 +71,8 @@ class Scheduler {
   /// Whether losing what we hold of `value` would break the invariant.
   [[nodiscard]] bool is_relied_on(ValueId value) const;
 
-  /// The executor has lost `value`, which wasn't relied on, and the program has too. It may still be recomputed.
+  /// The executor has lost `value`, which wasn't relied on, and the program has too. It may still be recomputed,
+  /// and stays needed until the next `add_op`, which may be the operator that overwrites it.
   void discard(ValueId value);
 
   /// A source whose memory has been taken away for a while (as FSDP does between a block's forward and its backward)
@@ -97,7 +99,8 @@ class Scheduler {
   [[nodiscard]] const Trace& trace() const;
   [[nodiscard]] Baseline& baseline(OpId op);
 
-  /// Whether the value is held or could be recomputed from what is.
+  /// Whether the value is held or could be recomputed from what is. One that the program holds counts, as it may yet
+  /// be saved.
   [[nodiscard]] bool is_available(ValueId value) const;
 
   /// The bytes of the released values that are held.

@@ -25,6 +25,8 @@ struct Value {
   OpId withdrawn = kNever;
   /// The operators whose backward reads it, once for each read.
   std::vector<OpId> saved_by;
+  bool pinned = false;     ///< See Scheduler::pin.
+  bool discarded = false;  ///< Its release was a `Scheduler::discard`, so holding it wasn't an option.
 };
 
 /// What is live that no decision of ours can change: all but the released values that we hold.
@@ -51,5 +53,12 @@ struct Trace {
   std::vector<Op> ops;
   std::vector<Value> values;
 };
+
+/// What a replay of `op` allocates at its peak.
+inline int64_t replay_bytes(const Trace& trace, OpId op, bool in_place) {
+  int64_t bytes = trace.ops[op].workspace_bytes;
+  for (const ValueId output : trace.ops[op].outputs) bytes += trace.values[output].bytes;
+  return in_place ? bytes - trace.values[trace.ops[op].outputs[0]].bytes : bytes;
+}
 
 }  // namespace slimgrad::detail::plan

@@ -1,0 +1,67 @@
+#include "plan/bargains.h"
+
+#include <algorithm>
+
+namespace slimgrad::detail::plan {
+namespace {
+
+constexpr int kLongestBargain = 12;  // operators
+
+}  // namespace
+
+void Bargains::offer(const Ledger& ledger, ValueId value) {
+  if (const auto entry = appraise(ledger, value)) queue_.push(*entry);
+}
+
+ValueId Bargains::take(const Ledger& ledger, double seconds) {
+  while (!queue_.empty() && queue_.top().seconds <= seconds) {
+    const Entry promised = queue_.top();
+    queue_.pop();
+    const auto entry = appraise(ledger, promised.value);
+    if (!entry) continue;
+    if (entry->seconds <= promised.seconds) return entry->value;
+    queue_.push(*entry);
+  }
+  return kNone;
+}
+
+std::optional<Bargains::Entry> Bargains::appraise(const Ledger& ledger, ValueId value) {
+  const Ledger::ValueState& state = ledger[value];
+  if (!state.held || state.saves == 0 || !ledger.is_recomputable(value)) return std::nullopt;
+  const OpId due = ledger.next_saver(value, ledger.op_count());
+  const Trace& trace = ledger.trace();
+
+  bool cheap = true;
+  int ops = 0;
+  double seconds = 0;
+  int64_t workspace_bytes = 0;
+  int64_t unsaved_bytes = 0;  // that the replay makes, and plain wouldn't have had
+  int64_t returning_bytes = 0;
+  ledger.walk_ancestors(value, [&](OpId id) {
+    const Op& op = trace.ops[id];
+    cheap = cheap && !op.compute_bound && ++ops <= kLongestBargain;
+    if (!cheap) return false;
+    if (!ledger.is_owed(id)) seconds += ledger.replay_seconds(id);
+    workspace_bytes = std::max(workspace_bytes, op.workspace_bytes);
+    for (const ValueId output : op.outputs) {
+      if (output == value) continue;
+      (ledger[output].saves > 0 && !ledger[output].held ? returning_bytes : unsaved_bytes) += ledger[output].bytes;
+    }
+    for (const ValueId input : op.inputs) {
+      const Ledger::ValueState& read = ledger[input];
+      if (read.held && read.producer != kNone) {
+        // Plain must have held it for as long as we will.
+        cheap = cheap && read.saves > 0 && ledger.next_saver(input, due) != kNone;
+      } else if (input == op.overwrites && !read.held && read.saves == 0 && read.readers == 1) {
+        unsaved_bytes -= read.bytes;
+      }
+    }
+    return cheap;
+  });
+  // The replay's temporaries must fit in what other evictions have saved, or it could rise above plain's peak.
+  const int64_t spared_bytes = ledger.missing_bytes() - returning_bytes;
+  if (!cheap || unsaved_bytes + workspace_bytes > spared_bytes + state.bytes / 16) return std::nullopt;
+  return Entry{seconds / static_cast<double>(state.bytes), seconds, value};
+}
+
+}  // namespace slimgrad::detail::plan

@@ -1,0 +1,277 @@
+#include "plan/keeper.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+namespace slimgrad::detail::plan {
+namespace {
+
+constexpr double kFreeReplays = 0.15;  // of forward, which is a third of the step
+
+// A run of unsaved values is cut at this length, and sooner at a value with several readers: a residual stream.
+constexpr int32_t kLongestUnsavedRun = 16;
+constexpr int32_t kLongestUnsavedRunAtFork = 4;
+constexpr int64_t kSavedBytesPerSpareByte = 8;
+
+}  // namespace
+
+Keeper::Keeper(const Trace& trace, Executor& executor, const Goal& goal)
+    : ledger_(trace), executor_(&executor), goal_(goal), aim_{asked_bytes()} {}
+
+void Keeper::set_goal(const Goal& goal) {
+  if (goal == goal_) return;
+  const bool same_kind = goal.kind == goal_.kind && goal.min_evicted_bytes == goal_.min_evicted_bytes;
+  goal_ = goal;
+  aim_ = {asked_bytes()};
+  reached_bytes_ = 0;
+  if (same_kind) return;
+  for (ValueId value = 0; value < ledger_.value_count(); ++value) review(value);
+  review_loosened();
+}
+
+void Keeper::follow(std::shared_ptr<const Plan> plan, bool exact) {
+  plan_ = std::move(plan);
+  exact_ = exact && plan_ != nullptr;
+  aim_ = {asked_bytes()};
+}
+
+int64_t Keeper::asked_bytes() const {
+  if (goal_.kind == Goal::Kind::kBudget) return std::min(goal_.budget_bytes, kUnlimited);
+  return goal_.kind == Goal::Kind::kLeast && exact_ ? plan_->peak_bytes : kUnlimited;
+}
+
+void Keeper::add_source() {
+  ledger_.add_value(/*held=*/true);
+  holdings_.emplace_back();
+}
+
+void Keeper::add_op() {
+  const Op& op = ledger_.trace().ops[ledger_.op_count()];
+  for (size_t i = 0; i < op.outputs.size(); ++i) {
+    ledger_.add_value(/*held=*/goal_.kind != Goal::Kind::kFree);
+    holdings_.emplace_back();
+  }
+  cursor_ = ledger_.add_op();
+  fetched_in_pass_.push_back(0);
+  forward_seconds_ += op.seconds + kReplayOverheadSeconds / 2;
+  forward_peak_bytes_ = std::max(forward_peak_bytes_, op.baseline.forward_bytes + ledger_.held_bytes());
+  if (aim_.by_baselines) aim_ = {asked_bytes()};
+  forget_discarded();
+  shed();
+}
+
+void Keeper::save(ValueId value, OpId by) {
+  if (ledger_[value].saves == 0) saved_square_bytes_ += std::pow(static_cast<double>(ledger_[value].bytes), 2);
+  ledger_.save(value, by);
+  review_loosened();
+}
+
+void Keeper::release(ValueId value) {
+  if (!ledger_[value].in_program) return;
+  ledger_.release(value);
+  review_released(value);
+  review_loosened();
+  if (ledger_[value].producer != kNone) shed();
+}
+
+bool Keeper::is_relied_on(ValueId value) const {
+  const Ledger::ValueState& state = ledger_[value];
+  if (!state.held || !state.wanted()) return false;
+  if (holdings_[value].locks > 0 || (state.saves > 0 && ledger_.trace().values[value].pinned)) return true;
+  return !ledger_.debt_of_evicting(value);
+}
+
+void Keeper::discard(ValueId value) {
+  ledger_.retain(value, true);
+  discarded_.push_back(value);
+  victims_.remove(ledger_, value);
+  ledger_.set_held(value, false);
+  ledger_.release(value);
+  if (ledger_[value].producer != kNone) extend_unsaved_run(value);
+  review_loosened();
+}
+
+void Keeper::forget_discarded() {
+  for (const ValueId value : discarded_) ledger_.retain(value, false);
+  discarded_.clear();
+  review_loosened();
+}
+
+void Keeper::set_readable(ValueId source, bool readable) {
+  ledger_.set_readable(source, readable);
+  refused_may_pass_ = refused_may_pass_ || readable;
+}
+
+// Deciding.
+
+void Keeper::review_released(ValueId value) {
+  const Ledger::ValueState& state = ledger_[value];
+  const bool at_once = goal_.evict_everything || (exact_ && is_advised(value));
+  if (at_once && state.held && state.wanted() && may_evict(value) && try_evict(value)) return;
+  review(value);
+  if (goal_.kind == Goal::Kind::kFree && !(exact_ && has_advice(value)) && state.held && may_evict(value)) {
+    bargains_.offer(ledger_, value);
+  }
+}
+
+// Frees a held value that is of no use, or makes it a victim. It is called whenever the answer may have changed.
+void Keeper::review(ValueId value) {
+  const Ledger::ValueState& state = ledger_[value];
+  if (!state.held || holdings_[value].locks > 0) return;
+  if (!state.needed) return drop(value);
+  if (state.producer == kNone) return;
+  const bool is_free = goal_.kind == Goal::Kind::kFree;
+  if (state.in_program) {
+    const bool is_second_copy = holdings_[value].replayed && state.saves == 0;
+    if (is_second_copy && (!state.wanted() || ledger_.debt_of_evicting(value))) drop(value);
+    return;
+  }
+  if (!state.wanted()) {
+    if (!is_worth_holding_unsaved(value)) return drop(value);
+    if (!has_evicted_) spares_.push_back(value);
+  } else if (is_free && state.saves == 0 && holdings_[value].replayed && try_evict(value)) {
+    return;  // Plain wouldn't hold it, and making it once more is cheap.
+  }
+  if (!is_free && state.bytes > 0 && may_evict(value)) {
+    victims_.offer(ledger_, value, is_advised(value) && !holdings_[value].replayed);
+  }
+}
+
+void Keeper::review_loosened() {
+  for (ValueId value = ledger_.take_loosened(); value != kNone; value = ledger_.take_loosened()) review(value);
+}
+
+void Keeper::review_refused() {
+  refused_may_pass_ = false;
+  for (const ValueId value : std::exchange(refused_, {})) review(value);
+  review_loosened();
+}
+
+int32_t Keeper::extend_unsaved_run(ValueId value) {
+  int32_t run = 0;
+  for (const ValueId input : ledger_.trace().ops[ledger_[value].producer].inputs) {
+    if (!ledger_[input].held && ledger_[input].saves == 0) run = std::max(run, holdings_[input].unsaved_run);
+  }
+  return holdings_[value].unsaved_run = run + 1;
+}
+
+bool Keeper::is_worth_holding_unsaved(ValueId value) {
+  const bool recomputable = ledger_.is_recomputable(value);
+  if (goal_.evict_everything) return !recomputable;
+  if (goal_.kind == Goal::Kind::kFree) return false;
+  const int32_t run = extend_unsaved_run(value);
+  if (has_advice(value) && !holdings_[value].replayed) {
+    if (!is_advised(value)) return true;
+    if (exact_) return false;
+  }
+  if (recomputable && run < (ledger_[value].readers > 1 ? kLongestUnsavedRunAtFork : kLongestUnsavedRun)) return false;
+  // Until room has been short, it may never be.
+  const int64_t other_spare_bytes = ledger_.unsaved_bytes() - ledger_[value].bytes;
+  return has_evicted_ || other_spare_bytes * kSavedBytesPerSpareByte <= ledger_.saved_bytes();
+}
+
+bool Keeper::has_advice(ValueId value) const {
+  return plan_ != nullptr && static_cast<size_t>(value) < plan_->evict.size();
+}
+
+bool Keeper::is_advised(ValueId value) const {
+  return has_advice(value) && plan_->evict[value];
+}
+
+bool Keeper::may_evict(ValueId value) const {
+  const Ledger::ValueState& state = ledger_[value];
+  if (state.in_program || state.producer == kNone || holdings_[value].locks > 0) return false;
+  if (state.wanted() && !ledger_.is_recomputable(value)) return false;
+  if (state.saves == 0) return true;
+  return !ledger_.trace().values[value].pinned &&
+         (goal_.evict_everything || state.bytes >= std::max<int64_t>(goal_.min_evicted_bytes, 1));
+}
+
+// The evictions that no budget forces.
+void Keeper::shed() {
+  if (goal_.kind == Goal::Kind::kFree) {
+    while (true) {
+      const ValueId value = bargains_.take(ledger_, kFreeReplays * forward_seconds_ - ledger_.owed_seconds());
+      if (value == kNone) break;
+      if (may_evict(value)) try_evict(value);
+    }
+  } else if (goal_.kind == Goal::Kind::kLeast && aim_.bytes == kUnlimited) {
+    // For n values of one size, this holds half the square root of n.
+    const double allowed_bytes = std::sqrt(saved_square_bytes_) / 2;
+    while (static_cast<double>(victims_.bytes()) > allowed_bytes && evict_one()) {
+    }
+  }
+  review_loosened();
+}
+
+// Evicting.
+
+int64_t Keeper::live_bytes() const {
+  if (!aim_.by_baselines) return executor_->live_bytes();
+  return ledger_.trace().ops[cursor_].baseline.waiting_bytes + ledger_.held_bytes();
+}
+
+bool Keeper::make_room(int64_t incoming_bytes) {
+  if (!aim_.by_baselines) leave_room(incoming_bytes);
+  return goal_.kind != Goal::Kind::kBudget || executor_->live_bytes() <= goal_.budget_bytes - incoming_bytes;
+}
+
+void Keeper::leave_room(int64_t incoming_bytes) {
+  if (aim_.bytes == kUnlimited) return;
+  const int64_t level_bytes = std::max(aim_.bytes, reached_bytes_) - incoming_bytes;
+  if (live_bytes() <= level_bytes) return;
+  if (!has_evicted_ && !exact_) drop_spares(level_bytes);
+  while (live_bytes() > level_bytes) {
+    if (evict_one()) continue;
+    reached_bytes_ = std::max(reached_bytes_, live_bytes());
+    return;
+  }
+}
+
+// As long as plain would fit, nothing is recomputed for the sake of values that plain wouldn't hold.
+void Keeper::drop_spares(int64_t level_bytes) {
+  if (live_bytes() - ledger_.unsaved_bytes() > level_bytes) return;
+  while (!spares_.empty() && live_bytes() > level_bytes) {
+    const ValueId value = spares_.front();
+    spares_.pop_front();
+    if (ledger_[value].held && !ledger_[value].wanted() && may_evict(value)) drop(value);
+  }
+}
+
+bool Keeper::evict_one() {
+  if (refused_may_pass_) review_refused();
+  while (true) {
+    const ValueId value = victims_.take(ledger_, cursor_);
+    if (value == kNone) return false;
+    if (!may_evict(value)) continue;  // It is reviewed again when that changes.
+    if (try_evict(value)) return true;
+    refused_.push_back(value);
+  }
+}
+
+bool Keeper::try_evict(ValueId value) {
+  if (ledger_[value].wanted()) {
+    const auto debt = ledger_.debt_of_evicting(value);
+    if (!debt) return false;
+    const double seconds = replayed_seconds_ + ledger_.owed_seconds() + debt->seconds;
+    const bool gains = debt->stuck_bytes <= ledger_[value].bytes || (exact_ && is_advised(value));
+    if (!goal_.evict_everything && (!gains || seconds > kMostReplays * forward_seconds_)) return false;
+    has_evicted_ = true;
+  }
+  drop(value);
+  return true;
+}
+
+void Keeper::drop(ValueId value) {
+  victims_.remove(ledger_, value);
+  holdings_[value].replayed = false;
+  ledger_.set_held(value, false);
+  executor_->free(value);
+}
+
+bool Keeper::is_thrashing() const {
+  return !goal_.evict_everything && replayed_seconds_ + ledger_.owed_seconds() > kPromisedReplays * forward_seconds_;
+}
+
+}  // namespace slimgrad::detail::plan

@@ -1,0 +1,160 @@
+#include <algorithm>
+#include <utility>
+
+#include "plan/keeper.h"
+
+namespace slimgrad::detail::plan {
+
+void Keeper::begin_backward(Aim aim) {
+  aim_ = aim;
+  cursor_ = std::max(ledger_.op_count() - 1, 0);
+  refused_may_pass_ = true;
+  forget_discarded();
+}
+
+void Keeper::fetch(ValueId value, OpId by) {
+  if (by != fetcher_) turn_to(by);
+  cursor_ = by;
+  if (std::ranges::find(fetched_, value) == fetched_.end()) {
+    lock(value);
+    fetched_.push_back(value);
+  }
+  if (!ledger_[value].held) recompute(value);
+  if (aim_.bytes != kUnlimited) leave_room(backward_room(by));
+}
+
+void Keeper::unsave(ValueId value, OpId by) {
+  ledger_.unsave(value, by);
+  const auto fetched = by == fetcher_ ? std::ranges::find(fetched_, value) : fetched_.end();
+  if (fetched != fetched_.end()) {
+    fetched_.erase(fetched);
+    --holdings_[value].locks;
+  }
+  review(value);
+  review_loosened();
+}
+
+void Keeper::turn_to(OpId by) {
+  if (fetched_in_pass_[by] == pass_) {  // A retained graph is being run again.
+    ++pass_;
+    replayed_seconds_ = 0;
+    refused_may_pass_ = true;
+  }
+  fetched_in_pass_[by] = pass_;
+  fetcher_ = cursor_ = by;
+
+  // All that the operator saved is locked now, lest bringing one value back evict the next.
+  const size_t left_over = fetched_.size();
+  ledger_.for_each_saved(by, [&](ValueId value) {
+    if (std::find(fetched_.begin() + static_cast<std::ptrdiff_t>(left_over), fetched_.end(), value) != fetched_.end()) {
+      return;
+    }
+    lock(value);
+    fetched_.push_back(value);
+  });
+  for (size_t i = 0; i < left_over; ++i) {
+    const ValueId value = fetched_[i];
+    --holdings_[value].locks;
+    if (ledger_.next_saver(value, by) == kNone) {
+      review_released(value);
+    } else {
+      review(value);
+    }
+  }
+  fetched_.erase(fetched_.begin(), fetched_.begin() + static_cast<std::ptrdiff_t>(left_over));
+  review_loosened();
+}
+
+// No fetch comes before the operators that saved nothing, so the room must do for those that follow `by` as well.
+int64_t Keeper::backward_room(OpId by) const {
+  const std::vector<Op>& ops = ledger_.trace().ops;
+  int64_t later_bytes = 0;
+  for (OpId op = by - 1; op >= 0; --op) {
+    later_bytes = std::max(later_bytes, ops[op].baseline.waiting_bytes);
+    if (ledger_.has_saved(op) || has_fetched(op)) break;
+    later_bytes = std::max(later_bytes, ops[op].baseline.backward_bytes);
+  }
+  ledger_.for_each_saved(by, [&](ValueId value) {
+    const Ledger::ValueState& state = ledger_[value];
+    if (state.held && !state.in_program && state.saves == 1 && state.owed_readers == 0) later_bytes -= state.bytes;
+  });
+  const Baseline& baseline = ops[by].baseline;
+  return std::max({baseline.backward_bytes, later_bytes, baseline.waiting_bytes}) - baseline.waiting_bytes;
+}
+
+void Keeper::unlock(ValueId value) {
+  if (--holdings_[value].locks == 0) review(value);
+}
+
+// Replays in recorded order. Each input is locked once for each operator that has yet to read it, and is reviewed after
+// the last: what an earlier operator's backward will want stays until its room is needed.
+void Keeper::recompute(ValueId value) {
+  const std::vector<Op>& ops = ledger_.trace().ops;
+  batch_.clear();
+  ledger_.walk_ancestors(value, [&](OpId op) {
+    batch_.push_back(op);
+    return true;
+  });
+  std::ranges::sort(batch_);
+  for (const OpId op : batch_) {
+    for (const ValueId input : ops[op].inputs) lock(input);
+  }
+  const auto unlock_inputs = [&](OpId op) {
+    for (const ValueId input : ops[op].inputs) unlock(input);
+    review_loosened();
+  };
+  size_t done = 0;
+  try {
+    for (; done < batch_.size(); ++done) {
+      replay(batch_[done]);
+      unlock_inputs(batch_[done]);
+    }
+  } catch (...) {
+    for (; done < batch_.size(); ++done) unlock_inputs(batch_[done]);
+    throw;
+  }
+}
+
+// Only what this backward made can be consumed: if the replay fails, it can be made again.
+bool Keeper::may_consume(const Op& op) const {
+  if (op.overwrites == kNone || std::ranges::find(op.inputs, op.overwrites) == op.inputs.end()) return false;
+  const Ledger::ValueState& input = ledger_[op.overwrites];
+  const Holding& holding = holdings_[op.overwrites];
+  return holding.replayed && holding.locks == 1 && input.saves == 0 && input.owed_readers == 1 && !input.in_program &&
+         ledger_.debt_of_evicting(op.overwrites).has_value();
+}
+
+void Keeper::replay(OpId id) {
+  const Op& op = ledger_.trace().ops[id];
+  for (const ValueId output : op.outputs) lock(output);
+  bool in_place = false;
+  const auto finish = [&] {
+    if (in_place) {
+      victims_.remove(ledger_, op.overwrites);
+      holdings_[op.overwrites].replayed = false;
+      ledger_.set_held(op.overwrites, false);
+      extend_unsaved_run(op.overwrites);
+    }
+    for (const ValueId output : op.outputs) unlock(output);
+  };
+
+  // Making room can make the input wanted by more than this operator, so it is asked twice.
+  leave_room(replay_bytes(ledger_.trace(), id, may_consume(op)));
+  in_place = may_consume(op);
+  if (!in_place && op.overwrites != kNone) leave_room(replay_bytes(ledger_.trace(), id, false));
+  try {
+    executor_->replay(id, in_place);
+  } catch (...) {
+    finish();
+    throw;
+  }
+  replayed_seconds_ += ledger_.replay_seconds(id);
+  for (const ValueId output : op.outputs) {
+    if (ledger_[output].held) continue;
+    holdings_[output].replayed = true;
+    ledger_.set_held(output, true);
+  }
+  finish();
+}
+
+}  // namespace slimgrad::detail::plan

@@ -1,0 +1,139 @@
+#include "plan/scheduler.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "plan/keeper.h"
+#include "plan/simulator.h"
+
+namespace slimgrad::detail::plan {
+
+struct Scheduler::State {
+  State(Executor& executor, const Goal& goal) : keeper(trace, executor, goal) {}
+
+  [[nodiscard]] OpId now() const { return static_cast<OpId>(trace.ops.size()); }
+
+  Trace trace;
+  Keeper keeper;
+  bool in_backward = false;
+  OpId ops_when_aimed = 0;
+  Aim aim;
+};
+
+Scheduler::Scheduler(Executor& executor, const Goal& goal) : state_(std::make_unique<State>(executor, goal)) {}
+
+Scheduler::~Scheduler() = default;
+
+void Scheduler::set_goal(const Goal& goal) {
+  if (goal != state_->keeper.goal()) state_->ops_when_aimed = 0;
+  state_->keeper.set_goal(goal);
+}
+
+void Scheduler::follow(std::shared_ptr<const Plan> plan, bool exact) {
+  state_->keeper.follow(std::move(plan), exact);
+}
+
+ValueId Scheduler::add_source() {
+  state_->trace.values.emplace_back();
+  state_->keeper.add_source();
+  return static_cast<ValueId>(state_->trace.values.size()) - 1;
+}
+
+OpId Scheduler::add_op(Op op, std::span<const int64_t> output_bytes) {
+  Trace& trace = state_->trace;
+  const OpId id = state_->now();
+  op.outputs.clear();
+  op.outputs.reserve(output_bytes.size());
+  for (const int64_t bytes : output_bytes) {
+    op.outputs.push_back(static_cast<ValueId>(trace.values.size()));
+    trace.values.push_back({.bytes = bytes, .producer = id});
+  }
+  trace.ops.push_back(std::move(op));
+  state_->in_backward = false;
+  state_->keeper.add_op();
+  return id;
+}
+
+void Scheduler::save(ValueId value, OpId by) {
+  state_->trace.values[value].saved_by.push_back(by);
+  state_->keeper.save(value, by);
+}
+
+void Scheduler::release(ValueId value) {
+  OpId& released = state_->trace.values[value].released;
+  released = std::min(released, state_->now());
+  state_->keeper.release(value);
+}
+
+void Scheduler::pin(ValueId value) {
+  state_->trace.values[value].pinned = true;
+}
+
+bool Scheduler::is_relied_on(ValueId value) const {
+  return state_->keeper.is_relied_on(value);
+}
+
+void Scheduler::discard(ValueId value) {
+  Value& entry = state_->trace.values[value];
+  entry.released = std::min(entry.released, state_->now());
+  entry.discarded = true;
+  state_->keeper.discard(value);
+}
+
+void Scheduler::set_readable(ValueId source, bool readable) {
+  OpId& withdrawn = state_->trace.values[source].withdrawn;
+  if (!readable && !state_->in_backward) withdrawn = std::min(withdrawn, state_->now());
+  state_->keeper.set_readable(source, readable);
+}
+
+bool Scheduler::make_room(int64_t incoming_bytes) {
+  return state_->keeper.make_room(incoming_bytes);
+}
+
+void Scheduler::begin_backward() {
+  State& state = *state_;
+  state.in_backward = true;
+  // A backward that builds a graph begins anew at every node, and a forecast for each would take quadratic time.
+  if (state.now() > state.ops_when_aimed + state.ops_when_aimed / 8) {
+    state.aim = choose_aim(state.keeper);
+    state.ops_when_aimed = state.now();
+  }
+  state.keeper.begin_backward(state.aim);
+}
+
+void Scheduler::fetch(ValueId value, OpId by) {
+  state_->in_backward = true;
+  state_->keeper.fetch(value, by);
+}
+
+void Scheduler::unsave(ValueId value, OpId by) {
+  if (!state_->in_backward && !state_->keeper.has_fetched(by)) {
+    std::vector<OpId>& saved_by = state_->trace.values[value].saved_by;
+    const auto entry = std::find(saved_by.rbegin(), saved_by.rend(), by);
+    if (entry != saved_by.rend()) saved_by.erase(std::next(entry).base());
+  }
+  state_->keeper.unsave(value, by);
+}
+
+const Trace& Scheduler::trace() const {
+  return state_->trace;
+}
+
+Baseline& Scheduler::baseline(OpId op) {
+  return state_->trace.ops[op].baseline;
+}
+
+bool Scheduler::is_available(ValueId value) const {
+  return state_->keeper.ledger().is_available(value);
+}
+
+int64_t Scheduler::held_bytes() const {
+  return state_->keeper.ledger().held_bytes();
+}
+
+bool Scheduler::backward_fits() const {
+  const Keeper& keeper = state_->keeper;
+  return keeper.goal().kind != Goal::Kind::kBudget || backward_stays_within(keeper, keeper.asked_bytes());
+}
+
+}  // namespace slimgrad::detail::plan

@@ -1,0 +1,273 @@
+// The scheduler's invariant, on random graphs with calls in every order that the tape can make them.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+#include <stdexcept>
+
+#include "plan/planner.h"
+#include "plan/scheduler.h"
+
+namespace slimgrad::detail::plan {
+namespace {
+
+struct ReplayFailure : std::runtime_error {
+  ReplayFailure() : std::runtime_error("a replay failed") {}
+};
+
+/// Plays the program and the tape, and keeps books of its own to check the scheduler's against.
+class RandomStep final : public Executor {
+ public:
+  explicit RandomStep(unsigned seed) : random_(seed), goal_(random_goal()), scheduler_(*this, goal_) {
+    if (!one_in(3)) return;
+    auto nonsense = std::make_shared<Plan>();
+    for (int i = below(120); i > 0; --i) nonsense->evict.push_back(one_in(2));
+    nonsense->peak_bytes = below(40'000);
+    scheduler_.follow(nonsense, one_in(2));
+  }
+
+  void run() {
+    for (int round = 1 + below(2); round > 0; --round) {
+      for (int i = below(40); i >= 0; --i) forward();
+      for (ValueId value = 0; value < value_count(); ++value) set_readable(value, true);
+      while (one_in(2)) backward(/*retain=*/one_in(2), /*stop=*/below(op_count()));
+    }
+    backward(/*retain=*/false, /*stop=*/0);
+    for (ValueId value = 0; value < value_count(); ++value) release(value);
+    check();
+    EXPECT_EQ(std::ranges::count_if(books_, &Books::held), 0) << "something leaked";
+  }
+
+  [[nodiscard]] int replays() const { return replays_; }
+  [[nodiscard]] const Trace& trace() const { return scheduler_.trace(); }
+  [[nodiscard]] const Goal& goal() const { return goal_; }
+
+  [[nodiscard]] int64_t live_bytes() const override {
+    int64_t bytes = 0;
+    for (const Books& books : books_) bytes += books.held || books.in_program ? books.bytes : 0;
+    return bytes;
+  }
+
+  void replay(OpId id, bool in_place) override {
+    const Op& op = trace().ops[id];
+    const auto expect_inputs = [&] {
+      for (const ValueId input : op.inputs) EXPECT_TRUE(books_[input].held) << "operator " << id << " reads " << input;
+    };
+    EXPECT_TRUE(op.replayable);
+    expect_inputs();
+    scheduler_.make_room(below(20'000));
+    expect_inputs();
+    if (in_place) {
+      Books& consumed = books_[op.overwrites];
+      EXPECT_TRUE(consumed.saves == 0 && !consumed.in_program);
+      consumed.held = false;
+    }
+    if (one_in(30)) throw ReplayFailure();
+    for (const ValueId output : op.outputs) books_[output].held = true;
+    ++replays_;
+  }
+
+  void free(ValueId value) override {
+    Books& books = books_[value];
+    EXPECT_TRUE(books.held) << value;
+    EXPECT_FALSE(books.fetched) << value;
+    EXPECT_FALSE(books.saves > 0 && (books.pinned || books.in_program)) << value;
+    books.held = false;
+    if (books.saves > 0) {
+      EXPECT_TRUE(availability(/*only_readable=*/true)[value]) << value;
+    }
+  }
+
+ private:
+  struct Books {
+    int64_t bytes = 0;
+    bool held = true;
+    bool in_program = true;
+    bool pinned = false;
+    bool fetched = false;
+    bool readable = true;
+    int saves = 0;
+  };
+
+  int below(int bound) { return static_cast<int>(random_() % static_cast<unsigned>(bound)); }
+  bool one_in(int times) { return below(times) == 0; }
+  [[nodiscard]] ValueId value_count() const { return static_cast<ValueId>(books_.size()); }
+  [[nodiscard]] OpId op_count() const { return static_cast<OpId>(saved_.size()); }
+  [[nodiscard]] bool is_source(ValueId value) const { return trace().values[value].producer == kNone; }
+
+  Goal random_goal() { return {static_cast<Goal::Kind>(below(3)), below(60'000), one_in(2) ? 0 : 1024, one_in(4)}; }
+
+  [[nodiscard]] std::vector<bool> availability(bool only_readable) const {
+    std::vector<bool> available;
+    for (ValueId value = 0; value < value_count(); ++value) {
+      bool recomputable = !is_source(value) && trace().ops[trace().values[value].producer].replayable;
+      if (recomputable) {
+        const Op& op = trace().ops[trace().values[value].producer];
+        recomputable = std::ranges::all_of(op.inputs, [&](ValueId input) { return available[input]; });
+      }
+      available.push_back(recomputable || (books_[value].held && (books_[value].readable || !only_readable)));
+    }
+    return available;
+  }
+
+  void check() {
+    const std::vector<bool> available = availability(/*only_readable=*/false);
+    int64_t held_bytes = 0;
+    for (ValueId value = 0; value < value_count(); ++value) {
+      const Books& books = books_[value];
+      ASSERT_TRUE(books.saves == 0 || available[value]) << value << " is saved and lost";
+      ASSERT_TRUE(!available[value] || scheduler_.is_available(value)) << value;
+      if (books.held && !books.in_program) held_bytes += books.bytes;
+    }
+    ASSERT_EQ(scheduler_.held_bytes(), held_bytes);
+  }
+
+  OpId add_op(Op op, const std::vector<int64_t>& bytes) {
+    op.compute_bound = one_in(4);
+    op.seconds = op.compute_bound ? 1e-2 : 1e-6 * below(100);
+    op.baseline = {below(20'000), below(10'000), 10'000 + below(10'000)};
+    saved_.emplace_back();
+    const OpId id = scheduler_.add_op(std::move(op), bytes);
+    for (const int64_t size : bytes) books_.push_back({.bytes = size, .held = goal_.kind != Goal::Kind::kFree});
+    return id;
+  }
+
+  void save(ValueId value, OpId by) {
+    books_[value].held = true;
+    ++books_[value].saves;
+    saved_[by].push_back(value);
+    scheduler_.save(value, by);
+  }
+
+  void unsave_all(OpId by) {
+    for (const ValueId value : std::exchange(saved_[by], {})) {
+      --books_[value].saves;
+      books_[value].fetched = false;
+      scheduler_.unsave(value, by);
+    }
+  }
+
+  void release(ValueId value) {
+    if (std::exchange(books_[value].in_program, false)) scheduler_.release(value);
+  }
+
+  void set_readable(ValueId value, bool readable) {
+    if (!is_source(value) || !books_[value].held) return;
+    books_[value].readable = readable;
+    scheduler_.set_readable(value, readable);
+  }
+
+  void overwrite(ValueId value) {
+    if (scheduler_.is_relied_on(value)) return release(value);
+    books_[value].held = books_[value].in_program = false;
+    scheduler_.discard(value);
+  }
+
+  void forward() {
+    std::vector<ValueId> inputs;
+    for (ValueId value = value_count() - 1; value >= 0; --value) {
+      if (one_in(4)) release(value);
+      if (one_in(200)) set_readable(value, false);
+    }
+    for (ValueId value = value_count() - 1; value >= 0 && inputs.size() < 2; --value) {
+      if (is_source(value) ? books_[value].held && one_in(8) : books_[value].in_program && !one_in(3)) {
+        inputs.push_back(value);
+      }
+    }
+    scheduler_.make_room(below(8'000));
+
+    Op op{.replayable = !one_in(8)};
+    std::vector<int64_t> bytes{int64_t{512} << below(5)};
+    if (one_in(5)) bytes.push_back(below(2) * int64_t{64});
+    if (!inputs.empty() && !is_source(inputs[0]) && one_in(4)) {
+      op.overwrites = inputs[0];
+      bytes[0] = books_[inputs[0]].bytes;
+      overwrite(inputs[0]);
+    }
+    const ValueId source = one_in(3) ? scheduler_.add_source() : kNone;
+    if (source != kNone) {
+      books_.emplace_back();
+      inputs.push_back(source);
+    }
+    if (op.replayable) op.inputs = inputs;
+    const OpId id = add_op(op, bytes);
+    for (const ValueId input : inputs) {
+      if (books_[input].in_program && one_in(2)) save(input, id);
+    }
+    for (const ValueId output : trace().ops[id].outputs) {
+      if (one_in(3)) save(output, one_in(8) ? below(op_count()) : id);
+      if (one_in(20)) {
+        books_[output].pinned = true;
+        scheduler_.pin(output);
+      }
+    }
+    if (source != kNone) release(source);
+    if (one_in(15)) unsave_all(below(op_count()));
+    if (one_in(60)) {
+      goal_ = {Goal::Kind::kBudget, below(30'000)};
+      scheduler_.set_goal(goal_);
+    }
+    check();
+  }
+
+  void backward(bool retain, OpId stop) {
+    std::ignore = scheduler_.backward_fits();
+    scheduler_.begin_backward();
+    for (OpId op = op_count() - 1; op >= stop; --op) {
+      if (stop > 0 && one_in(6)) continue;
+      if (!saved_[op].empty()) {
+        for (Books& books : books_) books.fetched = false;
+      }
+      for (const ValueId value : saved_[op]) fetch(value, op);
+      scheduler_.make_room(below(20'000));
+      if (one_in(4)) release(below(value_count()));
+      if (!retain) unsave_all(op);
+      check();
+    }
+  }
+
+  void fetch(ValueId value, OpId by) {
+    while (true) {
+      try {
+        scheduler_.fetch(value, by);
+        break;
+      } catch (const ReplayFailure&) {
+        check();
+      }
+    }
+    EXPECT_TRUE(books_[value].held) << value;
+    books_[value].fetched = true;
+  }
+
+  std::mt19937 random_;
+  Goal goal_;
+  Scheduler scheduler_;
+  std::vector<Books> books_;
+  std::vector<std::vector<ValueId>> saved_;
+  int replays_ = 0;
+};
+
+TEST(RandomSteps, EverySavedValueComesBackAndNothingLeaks) {
+  int replays = 0;
+  for (unsigned seed = 0; seed < 1500 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    RandomStep step(seed);
+    step.run();
+    replays += step.replays();
+  }
+  EXPECT_GT(replays, 5000);
+}
+
+TEST(RandomSteps, TheirTracesCanBePlanned) {
+  for (unsigned seed = 0; seed < 60 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    RandomStep step(seed);
+    step.run();
+    EXPECT_GT(make_plan(step.trace(), step.goal()).peak_bytes, 0);
+    const Goal least{Goal::Kind::kBudget, least_first_budget(step.trace(), {})};
+    EXPECT_LE(make_plan(step.trace(), least).peak_bytes, least.budget_bytes);
+  }
+}
+
+}  // namespace
+}  // namespace slimgrad::detail::plan
