@@ -9,6 +9,7 @@ namespace slimgrad::python {
 namespace py = pybind11;
 
 void install_hook_stack();
+void bind_functional(py::module_& parent);
 void bind_modules(py::module_& parent);
 
 }  // namespace slimgrad::python

@@ -3,7 +3,7 @@
 from . import _native  # noqa: F401  (first: it checks the build)
 
 # isort: split
-from . import accumulators, callbacks, device, iterations, steps
+from . import accumulators, callbacks, device, iterations, nn, steps
 from .initialization import skip_init
 from .modules import AutoDeviceModule, get_module_device, get_module_dtype
 from .pipes import Accumulator, Operation, Select
@@ -20,6 +20,7 @@ __all__: list[str] = [
     "get_module_device",
     "get_module_dtype",
     "iterations",
+    "nn",
     "promote_dtype",
     "skip_init",
     "steps",

@@ -1,3 +1,4 @@
+from . import functional as functional
 from . import modules as modules
 
 torch_version: str

@@ -1,0 +1,21 @@
+// Each operation as a `Substitute`: it takes the arguments of the ATen operator that it is named after.
+#pragma once
+
+#include <ATen/core/stack.h>
+
+#include <cstddef>
+
+namespace slimgrad::detail {
+
+bool substitute_convolution(torch::jit::Stack& stack);
+bool substitute_batch_norm(torch::jit::Stack& stack);
+bool substitute_relu(torch::jit::Stack& stack, bool in_place);
+bool substitute_dropout(torch::jit::Stack& stack, bool in_place);
+bool substitute_native_dropout(torch::jit::Stack& stack);
+bool substitute_max_pool(torch::jit::Stack& stack, size_t dims, bool with_indices);
+bool substitute_cross_entropy(torch::jit::Stack& stack);
+
+/// Declines the shapes for which keeping the logits could raise the peak.
+bool substitute_large_cross_entropy(torch::jit::Stack& stack);
+
+}  // namespace slimgrad::detail
