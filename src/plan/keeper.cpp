@@ -31,14 +31,15 @@ void Keeper::set_goal(const Goal& goal) {
 }
 
 void Keeper::follow(std::shared_ptr<const Plan> plan, bool exact) {
-  plan_ = std::move(plan);
+  planned_aim_bytes_ = exact && plan != nullptr ? plan->aim_bytes : kUnlimited;
+  plan_ = plan != nullptr && plan->unaided ? nullptr : std::move(plan);
   exact_ = exact && plan_ != nullptr;
   aim_ = {asked_bytes()};
 }
 
 int64_t Keeper::asked_bytes() const {
   if (goal_.kind == Goal::Kind::kBudget) return std::min(goal_.budget_bytes, kUnlimited);
-  return goal_.kind == Goal::Kind::kLeast && exact_ ? plan_->peak_bytes : kUnlimited;
+  return goal_.kind == Goal::Kind::kLeast ? planned_aim_bytes_ : kUnlimited;
 }
 
 void Keeper::add_source() {

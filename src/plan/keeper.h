@@ -104,6 +104,7 @@ class Keeper {
   Goal goal_;
   std::shared_ptr<const Plan> plan_;
   bool exact_ = false;
+  int64_t planned_aim_bytes_ = kUnlimited;
 
   std::vector<Holding> holdings_;
   Victims victims_;

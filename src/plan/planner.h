@@ -12,6 +12,13 @@ struct Plan {
   /// The forecast for a step that follows the plan.
   int64_t peak_bytes = 0;
   double replay_seconds = 0;
+
+  /// The level at which such a step makes room, when its goal is Goal::Kind::kLeast.
+  int64_t aim_bytes = 0;
+  /// Nothing better was found than what the scheduler does unaided, and `evict` is only a forecast of that.
+  bool unaided = false;
+  /// What planning took, in operators visited. One takes about 100 ns.
+  int64_t work = 0;
 };
 
 /// The plan that meets `goal` in the least time, or comes closest without thrashing. It is deterministic.

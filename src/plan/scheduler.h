@@ -81,6 +81,7 @@ class Scheduler {
 
   /// Evicts until `incoming_bytes` more fit in the budget, or nothing is left to evict. Returns whether they fit.
   /// It only ever calls `Executor::free` and `live_bytes`, so it may be called from inside an allocation.
+  /// Once the step has been over its budget, nothing is evicted to stay below what it reached then.
   bool make_room(int64_t incoming_bytes);
 
   // Backward.

@@ -24,7 +24,7 @@ class DryRun final : public Executor {
     const Trace& trace = keeper.ledger().trace();
     forecast.peak_bytes = std::max(forecast.peak_bytes, live_bytes() + replay_bytes(trace, op, in_place));
     forecast.replay_seconds += trace.ops[op].seconds;
-    ++forecast.work;
+    forecast.work += 2;
     for (const ValueId input : trace.ops[op].inputs) touch(input);
   }
 
@@ -180,7 +180,8 @@ Forecast Simulator::run_step(const Goal& goal, std::shared_ptr<const Plan> plan,
     add_ops_before(static_cast<OpId>(trace_->ops.size()));
     run.run_backward(stop_early ? Aim{limit_bytes} : choose_aim(keeper), limit_bytes);
   }
-  run.forecast.work += ledger.op_count() + ledger.walked_ops();
+  constexpr int64_t kSetUpWork = 50;
+  run.forecast.work += kSetUpWork + 4 * int64_t{ledger.op_count()} + ledger.walked_ops() / 2;
   return std::move(run.forecast);
 }
 

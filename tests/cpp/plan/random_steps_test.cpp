@@ -22,7 +22,7 @@ class RandomStep final : public Executor {
     if (!one_in(3)) return;
     auto nonsense = std::make_shared<Plan>();
     for (int i = below(120); i > 0; --i) nonsense->evict.push_back(one_in(2));
-    nonsense->peak_bytes = below(40'000);
+    nonsense->aim_bytes = below(40'000);
     scheduler_.follow(nonsense, one_in(2));
   }
 

@@ -1,0 +1,116 @@
+#include "plan/search.h"
+
+#include <algorithm>
+#include <functional>
+#include <queue>
+#include <utility>
+
+namespace slimgrad::detail::plan {
+
+bool Search::flip(ValueId value) {
+  if (!sketch_->flip(value)) return false;
+  flips_.push_back(value);
+  return true;
+}
+
+void Search::adopt(const std::vector<bool>& evict) {
+  // Holds go first, as they keep the evictions from reaching far back.
+  for (const bool evicting : {false, true}) {
+    for (size_t i = sketch_->choices().size(); i-- > 0;) {
+      const ValueId value = sketch_->choices()[i];
+      if (evict[value] == evicting && sketch_->is_evicted(value) != evicting && !is_exhausted()) flip(value);
+    }
+  }
+}
+
+void Search::fit(ValueId barred) {
+  Sketch& sketch = *sketch_;
+  using Offer = std::pair<double, ValueId>;
+  const auto is_open = [&](ValueId value) {
+    return value != barred && !sketch.is_evicted(value) && sketch.is_read(value);
+  };
+  // An eviction that doesn't help at its turn may do so after others, hence the rounds.
+  for (bool helped = true; helped && sketch.excess().area() > 0;) {
+    helped = false;
+    std::vector<Offer> first_offers;
+    for (const ValueId value : sketch.choices()) {
+      if (is_open(value)) first_offers.emplace_back(sketch.least_price(value), value);
+    }
+    work_ += std::ssize(sketch.choices()) / 16;
+    std::priority_queue offers(std::greater<>(), std::move(first_offers));
+    int put_back = 0;
+    while (!offers.empty() && sketch.excess().area() > 0 && !is_exhausted()) {
+      const ValueId value = offers.top().second;
+      offers.pop();
+      const auto change = is_open(value) ? sketch.price(value) : std::nullopt;
+      if (!change || change->area >= 0) continue;
+      // Every eviction raises the price of the others a little, and putting each back for that would take long.
+      const double tolerance = 1.02 + 0.02 * put_back;
+      const double price = change->seconds / static_cast<double>(-change->area);
+      if (!offers.empty() && price > tolerance * offers.top().first) {
+        offers.emplace(price, value);
+        ++put_back;
+        continue;
+      }
+      helped = flip(value);
+      put_back = 0;
+      for (const ValueId neighbour : sketch.neighbours()) offers.emplace(sketch.least_price(neighbour), neighbour);
+    }
+  }
+}
+
+void Search::prune() {
+  Sketch& sketch = *sketch_;
+  const auto saving = [&](ValueId value) {
+    const auto change = sketch.is_evicted(value) && sketch.is_read(value) ? sketch.price(value) : std::nullopt;
+    return change && change->area <= 0 ? -change->seconds : 0;
+  };
+  for (bool helped = true; helped;) {
+    std::vector<std::pair<double, ValueId>> savings;
+    for (const ValueId value : sketch.choices()) {
+      const double seconds = is_exhausted() ? 0 : saving(value);
+      if (seconds > 0) savings.emplace_back(seconds, value);
+    }
+    std::ranges::sort(savings, std::greater<>());
+    helped = false;
+    for (const auto& [seconds, value] : savings) {
+      if (!is_exhausted() && saving(value) > 0) helped = flip(value);
+    }
+  }
+}
+
+bool Search::try_holding(size_t first_choice, int count) {
+  Sketch& sketch = *sketch_;
+  const int64_t area = sketch.excess().area();
+  const double seconds = sketch.seconds();
+  flips_.clear();
+  for (const ValueId value : sketch.choices().subspan(first_choice)) {
+    if (sketch.is_evicted(value) && sketch.is_read(value) && flip(value) && --count == 0) break;
+  }
+  fit(sketch.choices()[first_choice]);
+  if (sketch.excess().area() <= area) prune();
+
+  constexpr double kRounding = 1e-9;
+  if (sketch.excess().area() < area ||
+      (sketch.excess().area() == area && sketch.seconds() < seconds * (1 - kRounding))) {
+    return true;
+  }
+  for (; !flips_.empty(); flips_.pop_back()) sketch.flip(flips_.back());
+  return false;
+}
+
+bool Search::improve() {
+  const double seconds = sketch_->seconds();
+  const std::span<const ValueId> choices = sketch_->choices();
+  for (bool helped = true; helped;) {
+    helped = false;
+    for (const int count : {1, 4}) {
+      for (size_t i = choices.size(); i-- > 0 && !is_exhausted();) {
+        if (sketch_->is_evicted(choices[i]) && sketch_->is_read(choices[i]) && try_holding(i, count)) helped = true;
+      }
+    }
+  }
+  return sketch_->seconds() < seconds;
+}
+
+}  // namespace slimgrad::detail::plan

@@ -1,0 +1,270 @@
+// The scheduler's calls one by one, on programs of a few operators.
+#include "plan/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "models.h"
+#include "plan/planner.h"
+
+namespace slimgrad::detail::plan {
+namespace {
+
+constexpr Goal kEvictEverything{.kind = Goal::Kind::kLeast, .evict_everything = true};
+
+/// Every value is one MiB, and only what the scheduler holds counts.
+class Program final : public Executor {
+ public:
+  explicit Program(const Goal& goal) : scheduler(*this, goal) {}
+
+  [[nodiscard]] int64_t live_bytes() const override { return scheduler.held_bytes(); }
+  void replay(OpId op, bool in_place) override {
+    replayed.push_back(op);
+    if (in_place) consuming.push_back(op);
+    for (const ValueId output : scheduler.trace().ops[op].outputs) freed.erase(output);
+  }
+  void free(ValueId value) override { freed.insert(value); }
+
+  ValueId run(Op op) {
+    const int64_t bytes[] = {kMiB};
+    return scheduler.trace().ops[scheduler.add_op(std::move(op), bytes)].outputs[0];
+  }
+  ValueId map(ValueId input, double seconds = 1) {
+    return run({.inputs = {input}, .replayable = true, .compute_bound = seconds >= 1, .seconds = seconds});
+  }
+  ValueId map_source() {
+    const ValueId source = scheduler.add_source();
+    const ValueId result = map(source);
+    scheduler.release(source);
+    return result;
+  }
+  [[nodiscard]] OpId producer(ValueId value) const { return scheduler.trace().values[value].producer; }
+  void save(ValueId value) { scheduler.save(value, producer(value)); }
+  void save_and_release(ValueId value) {
+    save(value);
+    scheduler.release(value);
+  }
+  void fetch(ValueId value) { scheduler.fetch(value, producer(value)); }
+
+  Scheduler scheduler;
+  std::set<ValueId> freed;
+  std::vector<OpId> replayed;
+  std::vector<OpId> consuming;
+};
+
+TEST(Scheduler, EvictsOnlyWhenRoomIsShortAndTheCheapestFirst) {
+  Program program({Goal::Kind::kBudget, 2 * kMiB});
+  const ValueId dear = program.map_source();
+  const ValueId cheap = program.map(dear, 1e-3);
+  program.save_and_release(dear);
+  program.save_and_release(cheap);
+  EXPECT_TRUE(program.scheduler.make_room(0));
+  EXPECT_TRUE(program.freed.empty());
+  EXPECT_TRUE(program.scheduler.make_room(kMiB));
+  EXPECT_EQ(program.freed, std::set{cheap});
+  EXPECT_FALSE(program.scheduler.make_room(3 * kMiB));
+}
+
+TEST(Scheduler, NeverEvictsWhatIsPinnedSmallOrFetched) {
+  Program program({Goal::Kind::kBudget, 0});
+  const ValueId pinned = program.map_source();
+  program.scheduler.pin(pinned);
+  program.save_and_release(pinned);
+  const ValueId fetched = program.map_source();
+  program.save_and_release(fetched);
+  program.scheduler.begin_backward();
+  program.fetch(fetched);
+  EXPECT_FALSE(program.scheduler.make_room(0));
+  EXPECT_TRUE(program.freed.empty());
+
+  Program small({.kind = Goal::Kind::kBudget, .min_evicted_bytes = kMiB + 1});
+  small.save_and_release(small.map_source());
+  EXPECT_FALSE(small.scheduler.make_room(0));
+}
+
+TEST(Scheduler, EvictsAgainWhatARetainedGraphHasFetched) {
+  Program program(kEvictEverything);
+  const ValueId first = program.map_source();
+  const ValueId second = program.map_source();
+  program.save_and_release(first);
+  program.save_and_release(second);
+  for (int pass = 0; pass < 2; ++pass) {
+    program.scheduler.begin_backward();
+    program.fetch(second);
+    EXPECT_EQ(program.freed, std::set{first});
+    program.fetch(first);
+    EXPECT_EQ(program.freed, std::set{second});
+  }
+}
+
+TEST(Scheduler, ReplaysThroughAnOverwrittenValueInPlace) {
+  Program program(kEvictEverything);
+  const ValueId before = program.map_source();
+  ASSERT_FALSE(program.scheduler.is_relied_on(before));
+  program.scheduler.discard(before);
+  const ValueId after = program.run({.inputs = {before}, .overwrites = before, .replayable = true});
+  program.save_and_release(after);
+  EXPECT_EQ(program.freed, std::set{after});
+  program.scheduler.begin_backward();
+  program.fetch(after);
+  EXPECT_EQ(program.replayed, (std::vector{0, 1}));
+  EXPECT_EQ(program.consuming, std::vector{1});
+}
+
+TEST(Scheduler, ReliesOnAValueOnlyOnceSomethingEvictedDependsOnIt) {
+  Program program(kEvictEverything);
+  const ValueId opaque = program.run({});
+  const ValueId result = program.map(opaque);
+  program.save(result);
+  EXPECT_FALSE(program.scheduler.is_relied_on(opaque));
+  program.scheduler.release(result);
+  EXPECT_TRUE(program.scheduler.is_relied_on(opaque));
+  program.scheduler.release(opaque);
+  EXPECT_EQ(program.freed, std::set{result});
+  program.scheduler.unsave(result, program.producer(result));
+  EXPECT_TRUE(program.freed.contains(opaque));
+}
+
+TEST(Scheduler, MakesNothingRelyOnAWithdrawnSource) {
+  Program program({Goal::Kind::kBudget, kMiB});
+  const ValueId value = program.map_source();
+  program.save_and_release(value);
+  program.scheduler.set_readable(0, false);
+  EXPECT_EQ(program.scheduler.trace().values[0].withdrawn, 1);
+  EXPECT_FALSE(program.scheduler.make_room(kMiB));
+  program.scheduler.set_readable(0, true);
+  EXPECT_TRUE(program.scheduler.make_room(kMiB));
+}
+
+TEST(Scheduler, WithoutABudgetRecomputesOnlyCheapOperatorsOnSavedValues) {
+  Program program({});
+  const ValueId product = program.map_source();
+  const ValueId activation = program.map(product, 1e-3);
+  const ValueId unsaved_product = program.map(activation);
+  const ValueId other_activation = program.map(unsaved_product, 1e-3);
+  program.save_and_release(product);
+  program.save_and_release(activation);
+  program.scheduler.release(unsaved_product);
+  program.save_and_release(other_activation);
+  EXPECT_EQ(program.freed, std::set{activation});
+}
+
+TEST(Scheduler, FollowsAnExactPlanAtOnceAndAnotherWhenRoomIsShort) {
+  for (const bool exact : {true, false}) {
+    Program program({Goal::Kind::kBudget, 2 * kMiB});
+    program.scheduler.follow(std::make_shared<Plan>(Plan{.evict = {false, true, false}}), exact);
+    const ValueId dear = program.map_source();
+    const ValueId cheap = program.map(dear, 1e-3);
+    program.save_and_release(dear);
+    program.save_and_release(cheap);
+    EXPECT_EQ(program.freed.contains(dear), exact);
+    EXPECT_TRUE(program.scheduler.make_room(kMiB));
+    EXPECT_EQ(program.freed, std::set{dear});
+  }
+}
+
+TEST(Scheduler, TheTraceKeepsWhatBackwardReadButNotWhatForwardDropped) {
+  Program program({});
+  const ValueId value = program.map_source();
+  program.map(value);
+  program.scheduler.save(value, 0);
+  program.scheduler.save(value, 1);
+  program.scheduler.unsave(value, 0);
+  program.scheduler.release(value);
+  program.scheduler.begin_backward();
+  program.scheduler.fetch(value, 1);
+  program.scheduler.unsave(value, 1);
+  EXPECT_EQ(program.scheduler.trace().values[value].saved_by, std::vector{1});
+  EXPECT_EQ(program.scheduler.trace().values[value].released, 2);
+}
+
+TEST(Scheduler, ForeseesWhetherBackwardFits) {
+  Program program({Goal::Kind::kBudget, 4 * kMiB});
+  program.save_and_release(program.map_source());
+  program.save_and_release(program.map_source());
+  program.scheduler.baseline(1).backward_bytes = 3 * kMiB;
+  EXPECT_TRUE(program.scheduler.backward_fits());
+  program.scheduler.baseline(1).backward_bytes = 3 * kMiB + 1;
+  EXPECT_FALSE(program.scheduler.backward_fits());
+  EXPECT_TRUE(program.freed.empty());
+}
+
+/// Runs a trace through a Scheduler as the tape would on the CPU: unlike in the simulator, memory grows in several
+/// allocations an operator, each of which makes room.
+class Rerun final : public Executor {
+ public:
+  Rerun(const Trace& trace, const Goal& goal) : scheduler_(*this, goal) {
+    std::vector<std::vector<ValueId>> released(trace.ops.size() + 1);
+    std::vector<std::vector<ValueId>> saved(trace.ops.size());
+    for (ValueId value = 0; value < std::ssize(trace.values); ++value) {
+      if (trace.values[value].producer == kNone) scheduler_.add_source();
+      released[trace.values[value].released].push_back(value);
+      for (const OpId by : trace.values[value].saved_by) saved[by].push_back(value);
+    }
+    for (OpId id = 0; id < std::ssize(trace.ops); ++id) {
+      const Op& op = trace.ops[id];
+      for (const ValueId value : released[id]) {
+        value == op.overwrites && !scheduler_.is_relied_on(value) ? scheduler_.discard(value)
+                                                                  : scheduler_.release(value);
+      }
+      allocate_up_to(op.baseline.forward_bytes);
+      std::vector<int64_t> bytes(op.outputs.size());
+      for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = trace.values[op.outputs[i]].bytes;
+      scheduler_.add_op(op, bytes);
+      for (const ValueId value : saved[id]) scheduler_.save(value, id);
+    }
+    for (const ValueId value : released.back()) scheduler_.release(value);
+    backward_fits = scheduler_.backward_fits();
+    scheduler_.begin_backward();
+    for (auto id = static_cast<OpId>(trace.ops.size()) - 1; id >= 0; --id) {
+      allocate_up_to(trace.ops[id].baseline.waiting_bytes);
+      for (const ValueId value : saved[id]) scheduler_.fetch(value, id);
+      allocate_up_to(trace.ops[id].baseline.backward_bytes);
+      for (const ValueId value : saved[id]) scheduler_.unsave(value, id);
+    }
+  }
+
+  [[nodiscard]] int64_t live_bytes() const override { return baseline_bytes_ + scheduler_.held_bytes(); }
+  void replay(OpId op, bool in_place) override {
+    const int64_t before = baseline_bytes_;
+    allocate_up_to(before + replay_bytes(scheduler_.trace(), op, in_place));
+    baseline_bytes_ = before;
+    replay_seconds += scheduler_.trace().ops[op].seconds;
+  }
+  void free(ValueId /*value*/) override {}
+
+  bool backward_fits = false;
+  int64_t peak_bytes = 0;
+  double replay_seconds = 0;
+
+ private:
+  void allocate_up_to(int64_t bytes) {
+    for (const int64_t level : {std::min(bytes, (baseline_bytes_ + bytes) / 2), bytes}) {
+      baseline_bytes_ = std::min(baseline_bytes_, level);
+      scheduler_.make_room(level - baseline_bytes_);
+      baseline_bytes_ = level;
+      peak_bytes = std::max(peak_bytes, live_bytes());
+    }
+  }
+
+  Scheduler scheduler_;
+  int64_t baseline_bytes_ = 0;
+};
+
+TEST(Scheduler, MeetsTheLeastFirstBudgetAndEveryOneAbove) {
+  for (const Trace& trace : {resnet50(), vit(), gpt2(), gru(40), unsaved_stream(20), uniform_chain(400)}) {
+    const int64_t least = least_first_budget(trace, {});
+    EXPECT_LT(least, plain_peak_bytes(trace) * 7 / 10);
+    for (int64_t budget = least; budget < 2 * least; budget += budget / 16) {
+      const Rerun step(trace, {Goal::Kind::kBudget, budget});
+      EXPECT_TRUE(step.backward_fits) << budget;
+      EXPECT_LE(step.peak_bytes, budget);
+      EXPECT_LE(step.replay_seconds, 3 * forward_seconds(trace));
+    }
+    EXPECT_FALSE(Rerun(trace, {Goal::Kind::kBudget, least / 2}).backward_fits);
+  }
+}
+
+}  // namespace
+}  // namespace slimgrad::detail::plan
