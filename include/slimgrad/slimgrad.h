@@ -3,6 +3,7 @@
 #include <slimgrad/functional.h>
 
 #include "slimgrad/device.h"
+#include "slimgrad/layers.h"
 #include "slimgrad/modules.h"
 #include "slimgrad/pipes.h"
 #include "slimgrad/precision.h"

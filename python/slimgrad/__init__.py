@@ -6,6 +6,7 @@ from . import _native  # noqa: F401  (first: it checks the build)
 from . import accumulators, callbacks, device, iterations, nn, steps
 from .initialization import skip_init
 from .modules import AutoDeviceModule, get_module_device, get_module_dtype
+from .nn import convert_to_memory_saving
 from .pipes import Accumulator, Operation, Select
 from .precision import promote_dtype
 
@@ -16,6 +17,7 @@ __all__: list[str] = [
     "Select",
     "accumulators",
     "callbacks",
+    "convert_to_memory_saving",
     "device",
     "get_module_device",
     "get_module_dtype",

@@ -5,7 +5,7 @@ from typing import Any
 
 from .pipes import Operation
 
-__all__ = ["Logger"]
+__all__ = ["Log", "Logger"]
 
 _logger = logging.getLogger(__name__)
 
@@ -23,3 +23,6 @@ class Logger(Operation):
     def forward(self, data: Any) -> Any:
         _logger.log(self.level, "%s: %s", self.name, data)
         return data
+
+
+Log = Logger  # torchtraining uses both names

@@ -1,0 +1,64 @@
+"""Swapping a model's layers for the memory-saving ones."""
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+
+from . import modules
+
+_Model = TypeVar("_Model", bound=torch.nn.Module)
+
+
+def convert_to_memory_saving(
+    model: _Model,
+    *,
+    conv1d: bool = True,
+    conv2d: bool = True,
+    conv3d: bool = True,
+    batchnorm2d: bool = True,
+    relu: bool = True,
+    maxpool2d: bool = True,
+    dropout: bool = True,
+    verbose: bool = False,
+    clone_params: bool = False,
+) -> _Model:
+    """A copy of `model` whose layers keep less for backward. It has its own buffers.
+
+    A convolution's flag covers the transposed one too, and `batchnorm2d` and `maxpool2d` cover every dimension.
+    Subclasses of PyTorch's layers stay as they are, since they may compute something else.
+
+    Args:
+        verbose: Print the name of each layer that is replaced.
+        clone_params: Give the copy parameters of its own. Otherwise the two models share them, and their gradients.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"slimgrad.convert_to_memory_saving: got a {type(model).__name__}. Pass a torch.nn.Module.")
+    choices: list[tuple[bool, list[type[torch.nn.Module]]]] = [
+        (conv1d, [modules.Conv1d, modules.ConvTranspose1d]),
+        (conv2d, [modules.Conv2d, modules.ConvTranspose2d]),
+        (conv3d, [modules.Conv3d, modules.ConvTranspose3d]),
+        (batchnorm2d, [modules.BatchNorm1d, modules.BatchNorm2d, modules.BatchNorm3d]),
+        (relu, [modules.ReLU]),
+        (maxpool2d, [modules.MaxPool1d, modules.MaxPool2d, modules.MaxPool3d]),
+        (dropout, [modules.Dropout]),
+    ]
+    replacements = {ours.__base__: ours for chosen, group in choices if chosen for ours in group}
+
+    converted = _copy_model(model, clone_params)
+    for name, layer in converted.named_modules():
+        if type(layer) in replacements:
+            layer.__class__ = replacements[type(layer)]
+            if verbose:
+                print(f"replaced {name or 'the model'}")
+    return converted
+
+
+def _copy_model(model: _Model, clone_params: bool) -> _Model:
+    copied: dict[int, Any] = {} if clone_params else {id(parameter): parameter for parameter in model.parameters()}
+    # `deepcopy` refuses a tensor that has a graph, such as the weight that `weight_norm` computes at each call.
+    for layer in model.modules():
+        for value in (*vars(layer).values(), *layer.buffers(recurse=False)):
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                copied[id(value)] = value.detach().clone()
+    return copy.deepcopy(model, copied)
