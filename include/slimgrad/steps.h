@@ -17,7 +17,7 @@ namespace slimgrad {
 namespace detail {
 
 template <bool kTraining, typename Module, typename Sample, typename Result>
-class Step : public Producer {
+class StepBase : public Producer {
  public:
   using Criterion = std::function<at::Tensor(const at::Tensor& prediction, const at::Tensor& target)>;
 
@@ -35,12 +35,12 @@ class Step : public Producer {
   at::Device device;
 
  protected:
-  Step(Criterion loss, at::Device target) : criterion(std::move(loss)), device(target) {}
+  StepBase(Criterion loss, at::Device target) : criterion(std::move(loss)), device(target) {}
 };
 
 /// One pass of an iteration, as a range that can be walked once. A step runs each time that its iterator moves.
 template <typename Iteration>
-class Pass {
+class IterationPass {
  public:
   struct Iterator {
     auto& operator*() const { return *pass->result_; }
@@ -52,10 +52,10 @@ class Pass {
       return *this;
     }
 
-    Pass* pass;
+    IterationPass* pass;
   };
 
-  explicit Pass(Iteration& iteration) : iteration_(iteration), position_(std::begin(iteration.data_)) {}
+  explicit IterationPass(Iteration& iteration) : iteration_(iteration), position_(std::begin(iteration.data_)) {}
 
   Iterator begin() {
     iteration_.start();
@@ -87,10 +87,10 @@ class Iteration : public Producer {
       : step_(std::forward<StepType>(step)), module_(std::move(module)), data_(std::forward<Data>(data)) {}
 
   /// A range of each step's result. What follows an accumulator runs once, when the data ends.
-  [[nodiscard]] Pass<Iteration> operator()() & { return Pass<Iteration>(*this); }
+  [[nodiscard]] IterationPass<Iteration> operator()() & { return IterationPass<Iteration>(*this); }
 
  private:
-  friend Pass<Iteration>;
+  friend IterationPass<Iteration>;
   using Position = decltype(std::begin(std::declval<Data&>()));
   using Result = std::invoke_result_t<StepType&, Module&, decltype(*std::declval<Position&>())>;
   static constexpr bool kStepHasBranches = std::derived_from<std::remove_cvref_t<StepType>, Producer>;
@@ -127,16 +127,18 @@ namespace steps {
 
 /// A step that runs with gradients on.
 template <typename Module, typename Sample, typename Result = c10::IValue>
-class Train : public detail::Step<true, Module, Sample, Result> {
+class Train : public detail::StepBase<true, Module, Sample, Result> {
  public:
-  explicit Train(typename Train::Criterion loss, at::Device target = at::kCPU) : Train::Step(std::move(loss), target) {}
+  explicit Train(typename Train::Criterion loss, at::Device target = at::kCPU)
+      : Train::StepBase(std::move(loss), target) {}
 };
 
 /// A step that runs with gradients off.
 template <typename Module, typename Sample, typename Result = c10::IValue>
-class Eval : public detail::Step<false, Module, Sample, Result> {
+class Eval : public detail::StepBase<false, Module, Sample, Result> {
  public:
-  explicit Eval(typename Eval::Criterion loss, at::Device target = at::kCPU) : Eval::Step(std::move(loss), target) {}
+  explicit Eval(typename Eval::Criterion loss, at::Device target = at::kCPU)
+      : Eval::StepBase(std::move(loss), target) {}
 };
 
 }  // namespace steps

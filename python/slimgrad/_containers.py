@@ -24,6 +24,11 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], data: Any) -> 
     return map_children(lambda child: map_tensors(function, child), data)
 
 
+def map_arguments(function: Callable[[torch.Tensor], torch.Tensor], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """`map_tensors` of each argument. `torch.compile` traces this, but can't compare two tuples with `is`."""
+    return [map_tensors(function, x) for x in args], {name: map_tensors(function, x) for name, x in kwargs.items()}
+
+
 def map_packed(function: Callable[[torch.Tensor], torch.Tensor], packed: PackedSequence) -> PackedSequence:
     """The indices follow the data, and the batch sizes must stay on the CPU."""
     data = function(packed.data)

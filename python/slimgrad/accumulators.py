@@ -15,6 +15,8 @@ __all__ = ["List", "Mean", "Sum"]
 class List(Accumulator):
     """Gathers its inputs in a list."""
 
+    data: list[Any]
+
     def __init__(self) -> None:
         self.reset()
 
@@ -25,11 +27,13 @@ class List(Accumulator):
         return list(self.data)
 
     def reset(self) -> None:
-        self.data: list[Any] = []
+        self.data = []
 
 
 class Sum(Accumulator):
     """Adds up tensors or numbers: integers in 64 bits, and floats in at least 32. The sum of nothing is 0."""
+
+    data: Any
 
     def __init__(self) -> None:
         self.reset()
@@ -41,11 +45,14 @@ class Sum(Accumulator):
         return self.data
 
     def reset(self) -> None:
-        self.data: Any = 0
+        self.data = 0
 
 
 class Mean(Accumulator):
     """The sum of its inputs over their count. The mean of nothing is NaN."""
+
+    data: Any
+    count: int
 
     def __init__(self) -> None:
         self.reset()
@@ -58,8 +65,8 @@ class Mean(Accumulator):
         return self.data / self.count if self.count else math.nan
 
     def reset(self) -> None:
-        self.data: Any = 0
-        self.count: int = 0
+        self.data = 0
+        self.count = 0
 
 
 def _term(call: str, data: Any) -> Any:

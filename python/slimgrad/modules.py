@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ._containers import map_tensors
+from ._containers import map_arguments
 from ._devices import DeviceLike, existing_device
 
 __all__ = ["AutoDeviceModule", "get_module_device", "get_module_dtype"]
@@ -58,7 +58,7 @@ class AutoDeviceModule(torch.nn.Module):
         self._anchor = torch.empty(0, dtype=torch.uint8, device=target)
 
     def forward(self, /, *inputs: Any, **keywords: Any) -> Any:
-        inputs, keywords = map_tensors(lambda tensor: tensor.to(self.device), (inputs, keywords))
+        inputs, keywords = map_arguments(lambda tensor: tensor.to(self.device), inputs, keywords)
         return self.module(*inputs, **keywords)
 
     def extra_repr(self) -> str:

@@ -6,7 +6,7 @@ from typing import ParamSpec, TypeVar, cast
 
 import torch
 
-from ._containers import map_tensors
+from ._containers import map_arguments, map_tensors
 
 __all__ = ["promote_dtype"]
 
@@ -37,7 +37,7 @@ def promote_dtype(f: Callable[_P, _R], min_dtype: torch.dtype = torch.float32) -
             dtypes.append(tensor.dtype)
             return tensor.to(_common_type(tensor.dtype, min_dtype))
 
-        args, kwargs = map_tensors(raise_argument, (args, kwargs))
+        args, kwargs = map_arguments(raise_argument, args, kwargs)
         result = f(*args, **kwargs)
         if not dtypes:
             return result

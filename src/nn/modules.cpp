@@ -2,6 +2,7 @@
 
 #include <ATen/DeviceAccelerator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/cuda.h>
 
 #include <vector>
 
@@ -12,6 +13,11 @@ std::vector<at::Tensor> parameters_then_buffers(const torch::nn::Module& module)
   std::vector<at::Tensor> tensors = module.parameters();
   for (at::Tensor& buffer : module.buffers()) tensors.push_back(std::move(buffer));
   return tensors;
+}
+
+int accelerator_count(at::DeviceType type) {
+  // Where there is no GPU, torch.compile installs a device guard that pretends to have one.
+  return type == at::kCUDA ? torch::cuda::device_count() : c10::impl::getDeviceGuardImpl(type)->deviceCount();
 }
 
 }  // namespace
@@ -35,7 +41,7 @@ at::Device detail::existing_device(std::string_view call, at::Device device) {
   const bool linked = c10::impl::hasDeviceGuardImpl(type);
   if (linked && !at::accelerator::isAccelerator(type)) return device;
 
-  const int count = linked ? c10::impl::getDeviceGuardImpl(type)->deviceCount() : 0;
+  const int count = linked ? accelerator_count(type) : 0;
   TORCH_CHECK(count > 0, call, ": the device '", device, "' doesn't exist: ", c10::DeviceTypeName(type),
               " is not available here. Use the CPU, or check the driver and that PyTorch was built for it.");
   TORCH_CHECK(device.index() < count, call, ": the device '", device, "' doesn't exist. Choose an index from 0 to ",

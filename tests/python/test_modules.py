@@ -94,6 +94,11 @@ def test_promote_dtype_is_differentiable():
     assert same_bits(*(torch.autograd.grad(y, x)[0] for y in (ours, plain)))
 
 
+def test_the_wrappers_compile_to_one_graph():
+    f, x = slimgrad.promote_dtype(slimgrad.AutoDeviceModule(nn.Linear(2, 3), "cpu")), torch.randn(2).half()
+    assert same_bits(torch.compile(f, backend="eager", fullgraph=True)(x), f(x))
+
+
 def test_promote_dtype_refuses_an_integer_minimum():
     with pytest.raises(ValueError, match=r"promote_dtype.*torch\.int32"):
         slimgrad.promote_dtype(torch.sin, torch.int32)

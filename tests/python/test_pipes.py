@@ -175,6 +175,7 @@ def test_device_takes_what_to_takes_and_any_object_with_a_to():
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
 @pytest.mark.parametrize(("index", "name"), [(None, "cuda"), (-1, "cuda"), (1, "cuda:1"), ("cuda:0", "cuda:0")])
 def test_cuda_without_cuda_is_a_clear_error(index, name):
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))  # which leaves a pretend GPU behind
     cast = device.CUDA(index)
     with pytest.raises(RuntimeError, match=f"device.CUDA: the device '{name}' doesn't exist: CUDA is not available"):
         cast(torch.ones(1))
@@ -202,3 +203,21 @@ def test_chains_pickle_and_copy():
     for twin in (copy.deepcopy(chain), pickle.loads(pickle.dumps(chain))):
         assert repr(twin) == repr(chain)
         assert twin([torch.ones(1)]).is_meta
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("pipes", ["Select", "Chain"]),
+        ("device", ["CPU", "CUDA", "Device"]),
+        ("accumulators", ["List", "Sum", "Mean"]),
+        ("callbacks", ["Logger"]),
+        ("steps", ["Train", "Eval"]),
+        ("iterations", ["Train", "Eval"]),
+        ("modules", ["AutoDeviceModule"]),
+    ],
+)
+def test_the_paths_in_pickles_stay_valid(module, names):
+    for name in names:
+        pickled = f"cslimgrad.{module}\n{name}\np0\n.".encode()
+        assert pickle.dumps(pickle.loads(pickled), protocol=0) == pickled
