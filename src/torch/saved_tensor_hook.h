@@ -61,6 +61,9 @@ class VersionCheck {
   /// Throws PyTorch's error if the tensor has been changed in place.
   void enforce() const;
 
+  /// Makes `copy`, which stands in for the tensor, count writes together with it.
+  void share_counter_with(const at::Tensor& copy) const { copy.unsafeGetTensorImpl()->set_version_counter(counter_); }
+
  private:
   c10::VariableVersion counter_;
   uint32_t expected_;

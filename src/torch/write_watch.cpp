@@ -1,0 +1,118 @@
+#include "torch/write_watch.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/util/SmallVector.h>
+#include <c10/util/flat_hash_map.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <mutex>
+
+namespace slimgrad::detail {
+
+void notify_write_listeners(c10::StorageImpl* storage);
+
+namespace {
+
+using WriteListeners = c10::SmallVector<std::weak_ptr<WriteListener>, 1>;
+
+struct WatchRegistry {
+  std::mutex mutex;
+  ska::flat_hash_map<c10::StorageImpl*, WriteListeners> listeners;
+};
+
+WatchRegistry& watch_registry() {
+  static auto* const registry = [] {
+    const auto unlock = [] { watch_registry().mutex.unlock(); };
+    pthread_atfork([] { watch_registry().mutex.lock(); }, unlock, unlock);
+    return new WatchRegistry;  // never destroyed: graphs may outlive static objects
+  }();
+  return *registry;
+}
+
+thread_local TrustedAccessGuard* innermost_trust = nullptr;
+
+bool same_listener(const std::weak_ptr<WriteListener>& a, const std::weak_ptr<WriteListener>& b) {
+  return !a.owner_before(b) && !b.owner_before(a);
+}
+
+void free_marked_allocation(void* data) {
+  c10::GetCPUAllocator()->raw_deallocate(data);
+}
+
+}  // namespace
+
+// PyTorch removes the callback when it returns.
+void notify_write_listeners(c10::StorageImpl* storage) {
+  WriteListeners listeners;
+  {
+    WatchRegistry& registry = watch_registry();
+    const std::scoped_lock lock(registry.mutex);
+    const auto found = registry.listeners.find(storage);
+    if (found == registry.listeners.end()) return;
+    listeners = std::move(found->second);
+    registry.listeners.erase(found);
+  }
+  storage->clear_materializer();  // a listener may read the storage
+  auto strong = c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage);
+  for (const auto& listener : listeners) {
+    if (innermost_trust != nullptr && same_listener(listener, innermost_trust->listener_)) {
+      innermost_trust->accessed_.emplace_back(strong);
+    } else if (const auto alive = listener.lock()) {
+      alive->before_write(c10::Storage(strong));
+    }
+  }
+}
+
+bool watch_writes(c10::StorageImpl& storage, const std::weak_ptr<WriteListener>& listener) {
+  WatchRegistry& registry = watch_registry();
+  const std::scoped_lock lock(registry.mutex);
+  if (!storage.has_materializer()) {
+    storage.set_materializer(notify_write_listeners);
+  } else if (registry.listeners.count(&storage) == 0) {
+    return false;
+  }
+  registry.listeners[&storage].push_back(listener);
+  return true;
+}
+
+void unwatch_writes(c10::StorageImpl& storage, const std::weak_ptr<WriteListener>& listener) {
+  WatchRegistry& registry = watch_registry();
+  const std::scoped_lock lock(registry.mutex);
+  const auto found = registry.listeners.find(&storage);
+  if (found == registry.listeners.end()) return;
+  WriteListeners& listeners = found->second;
+  const auto is_ours = [&](const auto& other) { return other.expired() || same_listener(other, listener); };
+  listeners.erase(std::remove_if(listeners.begin(), listeners.end(), is_ours), listeners.end());
+  if (listeners.empty()) {
+    registry.listeners.erase(found);
+    storage.clear_materializer();
+  }
+}
+
+TrustedAccessGuard::TrustedAccessGuard(const std::weak_ptr<WriteListener>& listener)
+    : listener_(listener), outer_(std::exchange(innermost_trust, this)) {}
+
+TrustedAccessGuard::~TrustedAccessGuard() {
+  innermost_trust = outer_;
+  for (const auto& weak : accessed_) {
+    if (const auto storage = weak.lock()) watch_writes(*storage, listener_);
+  }
+}
+
+// The mark is a deleter that does what the allocator's own does; a new allocation comes with the allocator's again.
+// An accelerator's allocator knows its blocks by their deleter, so those stay unmarked.
+AllocationMark::AllocationMark(c10::StorageImpl& storage) : address_(storage.data()) {
+  at::DataPtr& data = storage._mutable_data_ptr_no_checks();
+  if (!data.device().is_cpu() || data.get() != data.get_context()) return;
+  for (const c10::Allocator* allocator : {c10::GetCPUAllocator(), c10::GetDefaultCPUAllocator()}) {
+    if (data.compare_exchange_deleter(allocator->raw_deleter(), free_marked_allocation)) return;
+  }
+}
+
+bool AllocationMark::is_on(const c10::StorageImpl& storage) const {
+  return storage.data() == address_ &&
+         (!storage.resizable() || storage.data_ptr().get_deleter() == free_marked_allocation);
+}
+
+}  // namespace slimgrad::detail

@@ -1,0 +1,61 @@
+// Noticing writes that no operator schema and no version counter shows.
+//
+// Whoever writes to a storage first asks it for a mutable pointer: a kernel, NumPy, DLPack, a compiled graph. A storage
+// can call back at that moment. A pointer that was taken before the watch began goes unnoticed.
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include <memory>
+#include <vector>
+
+namespace slimgrad::detail {
+
+class WriteListener {
+ public:
+  virtual ~WriteListener() = default;
+
+  /// Called on any thread, before the pointer is handed out. The watch on `storage` ends with it.
+  virtual void before_write(const c10::Storage& storage) = 0;
+};
+
+inline bool can_watch_writes(const c10::StorageImpl& fresh_storage) {
+  return !fresh_storage.has_materializer();
+}
+
+/// Returns false if `storage` can't be watched, as when it is copy-on-write. It must be unwatched before it is deleted.
+bool watch_writes(c10::StorageImpl& storage, const std::weak_ptr<WriteListener>& listener);
+void unwatch_writes(c10::StorageImpl& storage, const std::weak_ptr<WriteListener>& listener);
+
+/// While it lives, `listener` isn't told of this thread's pointers, and goes on watching afterwards. For kernels
+/// whose writes it knows: many take a mutable pointer just to read.
+class TrustedAccessGuard {
+ public:
+  explicit TrustedAccessGuard(const std::weak_ptr<WriteListener>& listener);
+  ~TrustedAccessGuard();
+  TrustedAccessGuard(const TrustedAccessGuard&) = delete;
+  TrustedAccessGuard& operator=(const TrustedAccessGuard&) = delete;
+
+ private:
+  friend void notify_write_listeners(c10::StorageImpl* storage);
+
+  const std::weak_ptr<WriteListener>& listener_;
+  TrustedAccessGuard* outer_;
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> accessed_;
+};
+
+/// Recognises one allocation of a storage. FSDP and its like free a weight's memory and allocate it anew, often at the
+/// same address, without any write that can be watched.
+class AllocationMark {
+ public:
+  AllocationMark() = default;
+  explicit AllocationMark(c10::StorageImpl& storage);
+
+  /// True only if `storage` is sure to have the memory that it had when marked.
+  [[nodiscard]] bool is_on(const c10::StorageImpl& storage) const;
+
+ private:
+  const void* address_ = nullptr;
+};
+
+}  // namespace slimgrad::detail
