@@ -1,0 +1,183 @@
+#include "memory/cpu_meter.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/util/SmallVector.h>
+#include <c10/util/flat_hash_map.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <limits>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace slimgrad::detail {
+namespace {
+
+/// Who pays for a block: the meters that were running when it was allocated, and if it has a thread, only that one's.
+struct Charge {
+  uint64_t serial = 0;
+  std::thread::id thread;
+};
+
+struct Account {
+  Charge since;
+  int64_t live_bytes = 0;
+  int64_t peak_bytes = 0;
+  int64_t threshold_bytes = std::numeric_limits<int64_t>::max();
+  std::weak_ptr<PressureListener> listener;
+
+  [[nodiscard]] bool pays(const Charge& charge) const {
+    return charge.serial >= since.serial && (charge.thread == std::thread::id() || charge.thread == since.thread);
+  }
+};
+
+class CountingAllocator final : public c10::Allocator {
+ public:
+  static CountingAllocator& instance() {
+    static auto* const allocator = new CountingAllocator;  // never destroyed: tensors may outlive static objects
+    return *allocator;
+  }
+
+  c10::DataPtr allocate(size_t size) override {
+    if (size == 0 || !counting_.load(std::memory_order_relaxed)) return inner_.allocate(size);
+    const auto bytes = static_cast<int64_t>(size);
+    const Charge charge = announce(bytes);
+    c10::DataPtr memory = inner_.allocate(size);
+    void* const address = memory.get();
+
+    const std::scoped_lock lock(mutex_);
+    blocks_.emplace(address, Block{std::move(memory), bytes, charge});
+    add(charge, bytes);
+    return {address, address, &deallocate, c10::DeviceType::CPU};
+  }
+
+  [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override { return &deallocate; }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+
+  void open(Account& account) {
+    const std::scoped_lock lock(mutex_);
+    account.since = {++serial_, std::this_thread::get_id()};
+    accounts_.push_back(&account);
+    counting_ = true;
+  }
+
+  void close(Account& account) {
+    const std::scoped_lock lock(mutex_);
+    std::erase(accounts_, &account);
+    counting_ = !accounts_.empty();
+  }
+
+  std::mutex& mutex() { return mutex_; }
+
+ private:
+  struct Block {
+    c10::DataPtr memory;
+    int64_t bytes = 0;
+    Charge charge;
+  };
+
+  CountingAllocator() : inner_(*c10::GetCPUAllocator()) {
+    c10::SetCPUAllocator(this);
+    TORCH_CHECK(c10::GetCPUAllocator() == this,
+                "slimgrad: another library has claimed PyTorch's CPU allocator, so memory can't be counted.");
+    pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
+                   [] {
+                     // The steps belong to the parent. A DataLoader's worker allocates as if we weren't there.
+                     instance().accounts_.clear();
+                     instance().counting_ = false;
+                     instance().mutex_.unlock();
+                   });
+  }
+
+  // oneDNN frees through raw_deleter(), so blocks that weren't counted come here too.
+  static void deallocate(void* address) {
+    CountingAllocator& self = instance();
+    Block block;
+    {
+      const std::scoped_lock lock(self.mutex_);
+      if (const auto found = self.blocks_.find(address); found != self.blocks_.end()) {
+        block = std::move(found->second);
+        self.blocks_.erase(found);
+        self.add(block.charge, -block.bytes);
+      }
+    }
+    if (block.bytes == 0) self.inner_.raw_deallocate(address);
+  }
+
+  /// Lets those who would be pushed over their threshold make room.
+  Charge announce(int64_t bytes) {
+    Charge charge;
+    c10::SmallVector<std::weak_ptr<PressureListener>, 2> pressed;
+    {
+      const std::scoped_lock lock(mutex_);
+      charge.serial = serial_;
+      for (const Account* account : accounts_) {
+        if (account->since.thread == std::this_thread::get_id()) charge.thread = account->since.thread;
+      }
+      for (const Account* account : accounts_) {
+        if (account->pays(charge) && bytes > account->threshold_bytes - account->live_bytes) {
+          pressed.push_back(account->listener);
+        }
+      }
+    }
+    for (const auto& listener : pressed) {
+      if (const auto alive = listener.lock()) alive->on_pressure(bytes);
+    }
+    return charge;
+  }
+
+  void add(const Charge& charge, int64_t bytes) {
+    for (Account* account : accounts_) {
+      if (!account->pays(charge)) continue;
+      account->live_bytes += bytes;
+      account->peak_bytes = std::max(account->peak_bytes, account->live_bytes);
+    }
+  }
+
+  c10::Allocator& inner_;
+  std::atomic<bool> counting_ = false;
+  std::mutex mutex_;
+  uint64_t serial_ = 0;
+  std::vector<Account*> accounts_;
+  ska::flat_hash_map<void*, Block> blocks_;
+};
+
+class CpuMeter final : public Meter {
+ public:
+  CpuMeter() { allocator_.open(account_); }
+  ~CpuMeter() override { allocator_.close(account_); }
+  CpuMeter(const CpuMeter&) = delete;
+  CpuMeter& operator=(const CpuMeter&) = delete;
+
+  int64_t live_bytes() override {
+    const std::scoped_lock lock(allocator_.mutex());
+    return account_.live_bytes;
+  }
+
+  int64_t take_peak_bytes() override {
+    const std::scoped_lock lock(allocator_.mutex());
+    return std::exchange(account_.peak_bytes, account_.live_bytes);
+  }
+
+  bool call_above(int64_t threshold_bytes, std::weak_ptr<PressureListener> listener) override {
+    const std::scoped_lock lock(allocator_.mutex());
+    account_.threshold_bytes = threshold_bytes;
+    account_.listener = std::move(listener);
+    return true;
+  }
+
+ private:
+  CountingAllocator& allocator_ = CountingAllocator::instance();
+  Account account_;
+};
+
+}  // namespace
+
+std::unique_ptr<Meter> start_cpu_meter() {
+  return std::make_unique<CpuMeter>();
+}
+
+}  // namespace slimgrad::detail

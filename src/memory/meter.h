@@ -1,0 +1,38 @@
+// Live and peak tensor bytes on one device.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <cstdint>
+#include <memory>
+
+namespace slimgrad::detail {
+
+class PressureListener {
+ public:
+  virtual ~PressureListener() = default;
+
+  /// Called from inside an allocation of `bytes`, on any thread, before the memory is taken.
+  virtual void on_pressure(int64_t bytes) = 0;
+};
+
+/// Counts from its creation until it is destroyed. One thread at a time may call it.
+///
+/// On the CPU it sees every allocation, except those of threads that have a meter of their own. Freeing what was live
+/// before it began earns no credit. On an accelerator it reads the allocator's statistics whenever it is asked.
+class Meter {
+ public:
+  static std::unique_ptr<Meter> start(c10::Device device);
+  virtual ~Meter() = default;
+
+  [[nodiscard]] virtual int64_t live_bytes() = 0;
+
+  /// The most that was live since the last call.
+  virtual int64_t take_peak_bytes() = 0;
+
+  /// Asks to be called before any allocation that would take the live bytes above `threshold_bytes`.
+  /// Returns false if the device can't do that, in which case the caller must make room ahead of time.
+  virtual bool call_above(int64_t threshold_bytes, std::weak_ptr<PressureListener> listener) = 0;
+};
+
+}  // namespace slimgrad::detail
