@@ -1,0 +1,63 @@
+#include "tape/cost.h"
+
+#include <algorithm>
+
+#include "torch/stack.h"
+#include "torch/view.h"
+
+namespace slimgrad::detail {
+namespace {
+
+constexpr double kCallSeconds = 2e-6;
+constexpr double kBytesPerSecond = 40e9;
+constexpr double kMultiplyAddsPerSecond = 75e9;
+constexpr double kRandomBytesPerSecond = 1e9;
+
+double multiply_adds(Work work, c10::ArrayRef<c10::IValue> arguments, const at::Tensor& result) {
+  const auto count = [](const at::Tensor& tensor) { return static_cast<double>(tensor.numel()); };
+  const auto extent = [](const at::Tensor& tensor, int64_t dim) { return static_cast<double>(tensor.size(dim)); };
+  if (work == Work::kProduct) {  // the left factor comes second where there is a term to add
+    return count(result) * extent(arguments[arguments.size() > 3 ? 1 : 0].toTensor(), -1);
+  }
+  if (work == Work::kAttention) return 2 * count(result) * extent(arguments[1].toTensor(), -2);
+  const at::Tensor& weight = arguments[1].toTensor();
+  const bool transposed = arguments[6].toBool();
+  return count(transposed ? arguments[0].toTensor() : result) * count(weight) / std::max(extent(weight, 0), 1.0);
+}
+
+}  // namespace
+
+Cost traffic_cost(int64_t bytes) {
+  return {kCallSeconds + static_cast<double>(bytes) / kBytesPerSecond};
+}
+
+Cost cost_of(Work work, c10::ArrayRef<c10::IValue> arguments, c10::ArrayRef<c10::IValue> results) {
+  int64_t read = 0;
+  int64_t written = 0;
+  for_each_tensor(arguments,
+                  [&](const at::Tensor& tensor) { read += std::min(bytes_of(tensor), bytes_of(tensor.storage())); });
+  for_each_tensor(results, [&](const at::Tensor& tensor) { written += bytes_of(tensor); });
+
+  switch (work) {
+    case Work::kAllocation:
+      return traffic_cost(0);
+    case Work::kTraffic:
+      return traffic_cost(read + written);
+    case Work::kTranscendental:
+      return traffic_cost(read + 2 * written);
+    case Work::kNormalization:
+      return traffic_cost(2 * read + written);
+    case Work::kWindow:
+      return traffic_cost(2 * (read + written));
+    case Work::kRandom: {
+      const bool packed = results[0].toTensor().scalar_type() == at::kByte;  // a bit for each number drawn
+      return {kCallSeconds + static_cast<double>(written) * (packed ? 32 : 1) / kRandomBytesPerSecond, true};
+    }
+    default:
+      return {traffic_cost(read + written).seconds +
+                  multiply_adds(work, arguments, results[0].toTensor()) / kMultiplyAddsPerSecond,
+              true};
+  }
+}
+
+}  // namespace slimgrad::detail

@@ -1,0 +1,130 @@
+#include "tape/saves.h"
+
+#include <algorithm>
+
+#include "kernels/bits.h"
+#include "tape/cost.h"
+
+namespace slimgrad::detail {
+
+Saves::Saves(Values& values, Sources& sources, c10::Device device)
+    : values_(values), sources_(sources), device_(device) {}
+
+SaveId Saves::add(Save save, const c10::Storage& storage) {
+  const auto id = static_cast<SaveId>(saves_.size());
+  const plan::ValueId value = std::exchange(save.value, plan::kNone);
+  waiting_count_ += save.waiting ? 1 : 0;
+  saves_.push_back(std::move(save));
+  if (saves_[id].form == Save::Form::kValue) {
+    if (!values_[value].held) values_[value].held = storage;
+    bind(id, value);
+  } else if (saves_[id].form == Save::Form::kAsItIs && storage) {
+    saves_[id].storage = storage.unsafeGetStorageImpl();
+    sources_.add_save(storage);
+  }
+  return id;
+}
+
+void Saves::bind(SaveId id, plan::ValueId value) {
+  saves_[id].value = value;
+  by_value_[value].push_back(id);
+  ++values_[value].saves;
+  values_.scheduler().save(value, saves_[id].by);
+}
+
+void Saves::unbind(Save& save) {
+  const plan::ValueId value = std::exchange(save.value, plan::kNone);
+  if (value == plan::kNone) return;
+  if (--values_[value].saves == 0) by_value_.erase(value);
+  values_.scheduler().unsave(value, save.by);
+}
+
+void Saves::release(SaveId id) {
+  Save& save = saves_[id];
+  save.waiting = false;
+  --waiting_count_;
+  unbind(save);
+  if (save.storage != nullptr) sources_.remove_save(save.storage);
+  save.escaped = {};
+}
+
+at::Tensor Saves::unpack(SaveId id, bool last) {
+  Save& save = saves_[id];
+  if (save.form == Save::Form::kAsItIs) return save.escaped ? save.view.of(save.escaped) : at::Tensor();
+  if (save.form == Save::Form::kDropped) return save.view.stand_in(device_);
+
+  TORCH_CHECK(save.value != plan::kNone, "slimgrad: the backward of ", values_.name_of(save.by),
+              " has used up its input. Pass retain_graph=True to read it again.");
+  values_.scheduler().fetch(save.value, save.by);
+  c10::Storage storage = values_[save.value].held;
+  if (save.form == Save::Form::kBits) {
+    const OwnOperatorsGuard own;
+    const int64_t count = save.plain_bytes / static_cast<int64_t>(c10::elementSize(save.view.dtype()));
+    storage = unpack_bits(flat_view(storage, at::kByte), count, save.view.dtype()).storage();
+  }
+  if (save.borrowed && last) unbind(save);
+  return save.view.of(std::move(storage));
+}
+
+c10::SmallVector<SaveId, 2> Saves::detach(plan::ValueId value) {
+  c10::SmallVector<SaveId, 2> ids;
+  if (const auto found = by_value_.find(value); found != by_value_.end()) {
+    std::ranges::copy_if(found->second, std::back_inserter(ids),
+                         [&](SaveId id) { return saves_[id].value == value && !saves_[id].borrowed; });
+  }
+  for (const SaveId id : ids) unbind(saves_[id]);
+  return ids;
+}
+
+void Saves::attach(c10::ArrayRef<SaveId> ids, plan::ValueId value, const c10::Storage& storage) {
+  for (const SaveId id : ids) {
+    Save& save = saves_[id];
+    if (!save.waiting) continue;
+    if (value != plan::kNone) {
+      values_[value].held = storage;
+      save.origin = value;
+      bind(id, value);
+    } else {
+      save.form = Save::Form::kAsItIs;
+      save.storage = storage.unsafeGetStorageImpl();
+      save.escaped = storage;
+      sources_.add_save(storage);
+    }
+  }
+}
+
+bool Saves::can_pack(plan::ValueId value) const {
+  const auto found = by_value_.find(value);
+  if (found == by_value_.end() || !values_[value].held) return false;
+  const View& first = saves_[found->second.front()].view;
+  return c10::isFloatingType(first.dtype()) && std::ranges::all_of(found->second, [&](SaveId id) {
+           const Save& save = saves_[id];
+           return save.value != value || (save.need == Need::kSign && save.view.dtype() == first.dtype());
+         });
+}
+
+void Saves::pack(plan::ValueId value) {
+  const at::ScalarType dtype = saves_[by_value_.at(value).front()].view.dtype();
+  const int64_t bytes = values_.trace().values[value].bytes;
+  Recipe recipe = [value, dtype, state = KernelState::current(device_.type())](ValueLookup lookup) -> Storages {
+    const KernelState::Guard as_in_forward(state);
+    return {pack_positive(flat_view(lookup(value), dtype)).storage()};
+  };
+  const Storages bits = recipe([&](plan::ValueId) { return values_[value].held; });
+
+  const int64_t baseline_bytes = values_.live_bytes() - values_.scheduler().held_bytes();
+  const plan::OpId op = values_.add_operator({.inputs = {value},
+                                              .replayable = true,
+                                              .seconds = traffic_cost(bytes).seconds,
+                                              .baseline = {.forward_bytes = baseline_bytes}},
+                                             {"slimgrad::pack", std::move(recipe)}, bits, /*hold=*/true);
+  const plan::ValueId packed = values_.trace().ops[op].outputs[0];
+  for (const SaveId id : detach(value)) {
+    saves_[id].form = Save::Form::kBits;
+    bind(id, packed);
+  }
+  values_.scheduler().release(packed);
+  packed_bytes_ += bytes;
+}
+
+}  // namespace slimgrad::detail

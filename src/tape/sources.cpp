@@ -1,0 +1,192 @@
+#include "tape/sources.h"
+
+#include <c10/core/alignment.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include <cstring>
+
+namespace slimgrad::detail {
+namespace {
+
+// Up to this size a copy is part of the operator's record, in ordinary host memory like the rest of it.
+constexpr int64_t kConstantBytes = 4096;
+constexpr size_t kRecentSources = 8;
+
+/// The bytes that a tensor spans, from the last aligned address before it: kernels choose their path by alignment.
+struct Span {
+  explicit Span(const at::Tensor& tensor) : view(tensor), bytes(view.span_bytes()) {
+    first = static_cast<const char*>(tensor.storage().data()) + view.begin_byte();
+    padding = static_cast<int64_t>(reinterpret_cast<uintptr_t>(first) % c10::gAlignment);
+  }
+
+  [[nodiscard]] View in_copy() const { return view.shifted(view.begin_byte() - padding); }
+
+  View view;
+  int64_t bytes;
+  const char* first;
+  int64_t padding;
+};
+
+c10::Storage constant_storage(int64_t bytes) {
+  void* const data = c10::alloc_cpu(bytes);
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes),
+          at::DataPtr(data, data, c10::free_cpu, at::kCPU)};
+}
+
+bool is_constant(const at::Tensor& tensor, const Span& span) {
+  return tensor.is_cpu() && span.bytes <= kConstantBytes;
+}
+
+}  // namespace
+
+Sources::Sources(Values& values, c10::Device device, std::weak_ptr<WriteListener> listener)
+    : values_(values), device_(device), listener_(std::move(listener)) {}
+
+Sources::~Sources() {
+  for (const auto& [storage, saved] : saved_) {
+    if (saved.value != plan::kNone) unwatch_writes(*storage, listener_);
+  }
+}
+
+void Sources::add_save(const c10::Storage& storage) {
+  c10::StorageImpl* const key = storage.unsafeGetStorageImpl();
+  ++saved_.emplace(key, Saved{storage.getWeakStorageImpl()}).first->second.saves;
+}
+
+void Sources::remove_save(c10::StorageImpl* storage) {
+  // Not at once: the node that lets go of it is about to let go of what was computed from it too.
+  if (--saved_.at(storage).saves == 0) unsaved_.push_back(storage);
+}
+
+bool Sources::reads_in_place(const at::Tensor& tensor) const {
+  const auto found = saved_.find(storage_of(tensor));
+  return found != saved_.end() && found->second.saves > 0 && tensor.device() == device_ &&
+         bytes_of(tensor.storage()) > kConstantBytes;
+}
+
+const Sources::Copy* Sources::equal_copy(const at::Tensor& tensor) const {
+  const Span span(tensor);
+  const auto found = tensor.is_cpu() ? copies_.find(span.first) : copies_.end();
+  if (found == copies_.end()) return nullptr;
+  const Copy& copy = found->second;
+  const c10::Storage& storage = copy.value == plan::kNone ? copy.constant : values_[copy.value].held;
+  const bool equal = storage && bytes_of(storage) == span.padding + span.bytes &&
+                     std::memcmp(static_cast<const char*>(storage.data()) + span.padding, span.first, span.bytes) == 0;
+  return equal ? &copy : nullptr;
+}
+
+std::optional<int64_t> Sources::copy_bytes(const at::Tensor& tensor) const {
+  if (reads_in_place(tensor)) return 0;
+  const Span span(tensor);
+  const bool within_storage = span.view.begin_byte() + span.bytes <= bytes_of(tensor.storage());
+  if (!within_storage || span.padding % tensor.element_size() != 0) return std::nullopt;
+  return is_constant(tensor, span) || equal_copy(tensor) != nullptr ? 0 : span.bytes;
+}
+
+TensorArgument Sources::argument(const at::Tensor& tensor) {
+  return reads_in_place(tensor) ? TensorArgument{View(tensor), share(tensor)} : copy(tensor);
+}
+
+plan::ValueId Sources::share(const at::Tensor& tensor) {
+  c10::StorageImpl* const storage = storage_of(tensor);
+  Saved& saved = saved_.at(storage);
+  if (saved.value != plan::kNone) {
+    const Values::Slot& slot = values_[saved.value];
+    const bool unchanged = slot.held && slot.version->passes() && (!device_.is_cpu() || saved.mark.is_on(*storage));
+    if (unchanged) return saved.value;
+    retire(storage, saved, /*intact=*/false, {});
+  }
+  saved.value = values_.add_source(tensor.storage());
+  saved.mark = AllocationMark(*storage);
+  Values::Slot& slot = values_[saved.value];
+  slot.readable_bytes = bytes_of(slot.held);
+  slot.version = std::make_unique<VersionCheck>(tensor);
+  watch_writes(*storage, listener_);  // where that fails, the version check is left, as in plain PyTorch
+  new_.push_back(saved.value);
+  shared_.push_back({saved.value});
+  return saved.value;
+}
+
+TensorArgument Sources::copy(const at::Tensor& tensor) {
+  const Span span(tensor);
+  if (const Copy* equal = equal_copy(tensor)) return {span.in_copy(), equal->value, equal->constant};
+
+  Copy made;
+  const int64_t bytes = span.padding + span.bytes;
+  if (is_constant(tensor, span)) {
+    made.constant = constant_storage(bytes);
+    std::memcpy(static_cast<char*>(made.constant.mutable_data()) + span.padding, span.first, span.bytes);
+  } else {
+    const OwnOperatorsGuard own;
+    const c10::Storage storage = allocate_storage(bytes, tensor.device());
+    flat_view(storage, at::kByte)
+        .narrow(0, span.padding, span.bytes)
+        .copy_(flat_view(tensor.storage(), at::kByte).narrow(0, span.view.begin_byte(), span.bytes));
+    made.value = values_.add_source(storage);
+    new_.push_back(made.value);
+  }
+  if (tensor.dim() > 0) copies_[span.first] = made;
+  return {span.in_copy(), made.value, made.constant};
+}
+
+void Sources::release_new() {
+  for (const plan::ValueId value : new_) values_.scheduler().release(value);
+  new_.clear();
+}
+
+void Sources::retire(c10::StorageImpl* storage, Saved& saved, bool intact, c10::Storage snapshot) {
+  const plan::ValueId value = std::exchange(saved.value, plan::kNone);
+  if (value == plan::kNone) return;
+  unwatch_writes(*storage, listener_);
+  Values::Slot& slot = values_[value];
+  if (!slot.held) return;
+  if (!values_.scheduler().is_relied_on(value)) {
+    slot.held = {};
+    values_.scheduler().discard(value);
+  } else if (intact && bytes_of(slot.held) >= slot.readable_bytes && (snapshot || slot.version->passes())) {
+    if (!snapshot) snapshot = copy_storage(slot.held, 0, slot.readable_bytes);
+    slot.held = std::move(snapshot);
+    slot.version = nullptr;
+  }
+}
+
+void Sources::before_write(c10::StorageImpl* storage, c10::Storage snapshot) {
+  const auto found = saved_.find(storage);
+  if (found == saved_.end()) return;
+  // A write to newly allocated memory is FSDP putting the weight back, and what is there before it is rubbish.
+  retire(storage, found->second, found->second.mark.is_on(*storage), std::move(snapshot));
+}
+
+bool Sources::update_readable(Shared& shared) {
+  const Values::Slot& slot = values_[shared.value];
+  if (!slot.held) return false;
+  const bool readable = !slot.version || bytes_of(slot.held) >= slot.readable_bytes;
+  if (readable == shared.readable) return false;
+  shared.readable = readable;
+  values_.scheduler().set_readable(shared.value, readable);
+  return true;
+}
+
+void Sources::retire_unsaved() {
+  for (c10::StorageImpl* storage : std::exchange(unsaved_, {})) {
+    const auto found = saved_.find(storage);
+    if (found == saved_.end() || found->second.saves > 0) continue;
+    retire(storage, found->second, !device_.is_cpu() || found->second.mark.is_on(*storage), {});
+    saved_.erase(found);
+  }
+}
+
+void Sources::check_readable() {
+  // A block's weights go and come together, so the latest and one more in turn tell when to look at all of them.
+  if (shared_.empty()) return;
+  bool changed = update_readable(shared_[next_to_check_++ % shared_.size()]);
+  for (size_t i = shared_.size() - std::min(shared_.size(), kRecentSources); i < shared_.size(); ++i) {
+    changed = update_readable(shared_[i]) || changed;
+  }
+  if (changed) {
+    for (Shared& shared : shared_) update_readable(shared);
+  }
+  while (!shared_.empty() && !values_[shared_.back().value].held) shared_.pop_back();
+}
+
+}  // namespace slimgrad::detail

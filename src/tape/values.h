@@ -1,0 +1,76 @@
+// The storages behind the scheduler's values.
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include <deque>
+#include <string>
+
+#include "plan/scheduler.h"
+#include "tape/recipe.h"
+#include "torch/saved_tensor_hook.h"
+
+namespace slimgrad::detail {
+
+/// Carries out the scheduler's decisions on real memory. Part of a Tape.
+class Values final : public plan::Executor {
+ public:
+  struct Slot {
+    c10::Storage held;
+    /// How many saved tensors wait for it, and whether it was ever let go of while one did.
+    int saves = 0;
+    bool evicted = false;
+    /// Uninitialised, so that only an operator that fills it may be replayed from it.
+    bool blank = false;
+    std::optional<size_t> checksum;
+    /// For a source that we hold in the program's own memory: what must still be true when a replay reads it.
+    int64_t readable_bytes = 0;
+    std::unique_ptr<VersionCheck> version;
+  };
+
+  struct Operator {
+    std::string_view name;
+    Recipe recipe;
+    /// Without a recipe: why not.
+    std::string_view obstacle;
+  };
+
+  Values(const plan::Goal& goal, std::function<int64_t()> live_bytes);
+
+  plan::Scheduler& scheduler() { return scheduler_; }
+  [[nodiscard]] const plan::Scheduler& scheduler() const { return scheduler_; }
+  [[nodiscard]] const plan::Trace& trace() const { return scheduler_.trace(); }
+  Slot& operator[](plan::ValueId value) { return slots_[value]; }
+  const Slot& operator[](plan::ValueId value) const { return slots_[value]; }
+
+  plan::ValueId add_source(c10::Storage storage);
+
+  /// Appends an operator whose outputs are `outputs`, and holds them if `hold`.
+  plan::OpId add_operator(plan::Op op, Operator how, c10::ArrayRef<c10::Storage> outputs, bool hold);
+
+  /// Makes every replay of `value` check its result against what `storage` holds now.
+  void remember_checksum(plan::ValueId value, const c10::Storage& storage);
+
+  [[nodiscard]] std::string_view name_of(plan::OpId op) const { return operators_[op].name; }
+  [[nodiscard]] std::string_view obstacle_of(plan::OpId op) const { return operators_[op].obstacle; }
+  [[nodiscard]] int64_t evicted_bytes() const { return evicted_bytes_; }
+  [[nodiscard]] int64_t replay_count() const { return replay_count_; }
+  [[nodiscard]] double replay_seconds() const { return replay_seconds_; }
+
+  [[nodiscard]] int64_t live_bytes() const override { return live_bytes_(); }
+  void replay(plan::OpId op, bool in_place) override;
+  void free(plan::ValueId value) override;
+
+ private:
+  [[nodiscard]] const c10::Storage& read(plan::ValueId value, plan::OpId by) const;
+
+  std::function<int64_t()> live_bytes_;
+  std::deque<Slot> slots_;
+  std::deque<Operator> operators_;
+  int64_t evicted_bytes_ = 0;
+  int64_t replay_count_ = 0;
+  double replay_seconds_ = 0;
+  plan::Scheduler scheduler_;
+};
+
+}  // namespace slimgrad::detail
