@@ -7,5 +7,6 @@
 #include "slimgrad/modules.h"
 #include "slimgrad/pipes.h"
 #include "slimgrad/precision.h"
+#include "slimgrad/scope.h"
 #include "slimgrad/skip_init.h"
 #include "slimgrad/steps.h"

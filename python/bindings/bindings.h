@@ -10,6 +10,8 @@ namespace py = pybind11;
 
 void install_hook_stack();
 void bind_functional(py::module_& parent);
+void install_place_finder(py::module_& module);
+void bind_scope(py::module_& parent);
 void bind_modules(py::module_& parent);
 
 }  // namespace slimgrad::python

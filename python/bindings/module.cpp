@@ -16,5 +16,6 @@ PYBIND11_MODULE(_C, module) {
   module.attr("torch_version") = TORCH_VERSION;
   install_hook_stack();
   bind_functional(module);
+  bind_scope(module);
   bind_modules(module);
 }

@@ -4,6 +4,9 @@ from . import _native  # noqa: F401  (first: it checks the build)
 
 # isort: split
 from . import accumulators, callbacks, device, iterations, nn, steps
+from . import accumulators, callbacks, device, iterations, steps
+from ._scope import BudgetError, Scope, ScopeStats, keep, paused
+from ._slim import scope_of, slim, unslim
 from .initialization import skip_init
 from .modules import AutoDeviceModule, get_module_device, get_module_dtype
 from .nn import convert_to_memory_saving
@@ -13,7 +16,10 @@ from .precision import promote_dtype
 __all__: list[str] = [
     "Accumulator",
     "AutoDeviceModule",
+    "BudgetError",
     "Operation",
+    "Scope",
+    "ScopeStats",
     "Select",
     "accumulators",
     "callbacks",
@@ -23,7 +29,12 @@ __all__: list[str] = [
     "get_module_dtype",
     "iterations",
     "nn",
+    "keep",
+    "paused",
     "promote_dtype",
+    "scope_of",
     "skip_init",
+    "slim",
     "steps",
+    "unslim",
 ]

@@ -1,4 +1,5 @@
 from . import functional as functional
 from . import modules as modules
+from . import scope as scope
 
 torch_version: str

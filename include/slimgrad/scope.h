@@ -1,0 +1,158 @@
+// Training within a memory budget, with the gradients of plain PyTorch bit for bit.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/Exception.h>
+#include <slimgrad/bytes.h>
+
+#include <cstdint>
+#include <functional>
+#include <iosfwd>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <string>
+#include <type_traits>
+
+namespace slimgrad {
+namespace detail {
+class ScopeState;
+class Session;
+}  // namespace detail
+
+/// As `budget_bytes`: the least that is possible without thrashing. It never throws BudgetError.
+inline constexpr int64_t kMinBudget = std::numeric_limits<int64_t>::min();
+
+/// As `limit_bytes`: what the device or the container has.
+inline constexpr int64_t kAutoLimit = std::numeric_limits<int64_t>::min() + 1;
+
+struct ScopeOptions {
+  /// The most tensor bytes that forward and its backward may hold at once, above what was live when the step began.
+  /// With neither this nor a limit, only the savings that cost next to nothing are made.
+  std::optional<int64_t> budget_bytes = std::nullopt;
+  /// Instead of a budget: the most that the process may hold on the device in all (on the CPU, resident memory).
+  std::optional<int64_t> limit_bytes = std::nullopt;
+  /// Checks each recomputed value against a checksum of the original.
+  bool verify = false;
+};
+
+/// Of one step. Weights and other leaves aren't counted as saved.
+struct ScopeStats {
+  int64_t peak_bytes = 0;
+  /// What plain PyTorch would have saved, and how that splits up by what was done with it.
+  int64_t plain_saved_bytes = 0;
+  int64_t kept_bytes = 0;
+  int64_t dropped_bytes = 0;
+  int64_t packed_bytes = 0;
+  int64_t recomputed_bytes = 0;
+  int64_t offloaded_bytes = 0;
+  int64_t over_budget_bytes = 0;
+  int64_t recomputed_ops = 0;
+  double recompute_seconds = 0;
+};
+
+/// Prints a small table.
+std::ostream& operator<<(std::ostream& out, const ScopeStats& stats);
+
+/// Thrown at the end of forward for a budget that can't be met.
+class BudgetError : public c10::OutOfMemoryError {
+ public:
+  BudgetError(std::string message, int64_t needed_bytes);
+
+  /// The message alone, without a stack trace.
+  [[nodiscard]] const char* what() const noexcept override { return what_without_backtrace(); }
+
+  /// A budget that works.
+  int64_t needed_bytes;
+};
+
+/// Drops, packs or recomputes what autograd saves, so that each step stays within a budget. It learns from one step
+/// for the next, so keep it for the whole run. A graph may outlive it. Several threads may use it, each for steps of
+/// its own. Copies share what has been learned.
+class Scope {
+ public:
+  /// The scope is entered while this lives, on the thread that made it.
+  class Guard {
+   public:
+    Guard(Guard&&) noexcept;
+    Guard& operator=(Guard&&) = delete;
+
+    /// Calls `leave`, unless an exception is on its way.
+    ~Guard() noexcept(false);
+
+    /// Ends forward, and throws BudgetError if the step can't stay within the budget. Call it yourself where a
+    /// destructor must not throw, as inside `std::optional`.
+    void leave();
+
+    /// Ends a forward that has failed.
+    void abandon() noexcept;
+
+   private:
+    friend class Scope;
+    explicit Guard(std::unique_ptr<detail::Session> session);
+
+    std::unique_ptr<detail::Session> session_;
+    int exceptions_at_entry_;
+  };
+
+  explicit Scope(const ScopeOptions& options = {});
+
+  [[nodiscard]] Guard enter() const;
+
+  /// Returns `forward()`, run inside the scope. Backward may run inside it or afterwards.
+  template <typename Forward>
+  std::invoke_result_t<Forward> run(Forward&& forward) const {
+    Guard guard = enter();
+    if constexpr (std::is_void_v<std::invoke_result_t<Forward>>) {
+      std::invoke(std::forward<Forward>(forward));
+      guard.leave();
+    } else {
+      decltype(auto) result = std::invoke(std::forward<Forward>(forward));
+      guard.leave();
+      return std::forward<decltype(result)>(result);
+    }
+  }
+
+  /// Of the last step, or with `worst`, of the one with the highest peak.
+  [[nodiscard]] ScopeStats stats(bool worst = false) const;
+
+  /// A table of the last step's saved tensors: where each came from, its size, what was done with it and why.
+  [[nodiscard]] std::string explain() const;
+
+  [[nodiscard]] const ScopeOptions& options() const;
+
+ private:
+  friend class detail::ScopeState;
+  std::shared_ptr<detail::ScopeState> state_;
+};
+
+/// Leaves `tensor` and its views to plain PyTorch: it is never dropped, packed or recomputed. Returns it.
+at::Tensor keep(const at::Tensor& tensor);
+
+/// While it lives, this thread's operators run as in plain PyTorch. Their memory still counts against the budget.
+class Paused {
+ public:
+  Paused();
+  ~Paused();
+  Paused(const Paused&) = delete;
+  Paused& operator=(const Paused&) = delete;
+};
+
+/// `auto guard = slimgrad::paused();`
+[[nodiscard]] inline Paused paused() {
+  return {};
+}
+
+/// While it lives, `explain` and BudgetError place this thread's operators in `name`. Nested labels join with dots.
+class Label {
+ public:
+  explicit Label(const std::string& name);
+  ~Label();
+  Label(const Label&) = delete;
+  Label& operator=(const Label&) = delete;
+
+ private:
+  std::shared_ptr<const std::string> outer_;
+};
+
+}  // namespace slimgrad

@@ -1,0 +1,44 @@
+// Finds the module that an operator runs in from Python's call stack. Forward hooks would tell too, but they change
+// the model, turn off PyTorch's fast paths and show up in torch.compile.
+#include "bindings.h"
+#include "scope/label.h"
+
+// Needs Python.h first.
+#include <frameobject.h>
+
+namespace slimgrad::python {
+namespace {
+
+// Never destroyed: the interpreter may be gone by then.
+PyObject* module_call_code = nullptr;
+PyObject* name_of_module = nullptr;
+
+py::object innermost_module_frame() {
+  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (frame) {
+    auto* const raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
+    if (py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw))).ptr() == module_call_code)
+      break;
+    frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
+  }
+  return frame;
+}
+
+detail::Place find_place() {
+  const py::gil_scoped_acquire gil;
+  const py::object frame = innermost_module_frame();
+  if (!frame) return nullptr;
+  return std::make_shared<const std::string>(py::handle(name_of_module)(frame).cast<std::string>());
+}
+
+}  // namespace
+
+void install_place_finder(py::module_& module) {
+  module.def("name_modules_by", [](py::object code, py::object name_of) {
+    module_call_code = code.release().ptr();
+    name_of_module = name_of.release().ptr();
+    detail::set_place_finder(find_place);
+  });
+}
+
+}  // namespace slimgrad::python

@@ -1,0 +1,72 @@
+#include <slimgrad/scope.h>
+
+#include "bindings.h"
+#include "scope/state.h"
+#include "tape/replay_list.h"
+
+namespace slimgrad::python {
+
+void bind_scope(py::module_& parent) {
+  py::module_ module = parent.def_submodule("scope");
+  using NoGil = py::call_guard<py::gil_scoped_release>;
+  module.attr("MIN_BUDGET") = kMinBudget;
+  module.attr("AUTO_LIMIT") = kAutoLimit;
+  module.def("parse_bytes", parse_bytes);
+  module.def("keep", keep, NoGil());
+  module.def("replayable_operators", detail::replayable_operators);
+
+  // The exception's class is Python's, since it derives from torch.OutOfMemoryError.
+  py::register_local_exception_translator([](std::exception_ptr error) {  // NOLINT(performance-*): pybind11's type
+    try {
+      std::rethrow_exception(error);
+    } catch (const BudgetError& budget_error) {
+      const py::object type = py::module_::import("slimgrad").attr("BudgetError");
+      py::set_error(type, type(budget_error.what(), budget_error.needed_bytes));
+    }
+  });
+
+  const auto as_text = [](const ScopeStats& stats) { return c10::str(stats); };
+  py::class_<ScopeStats>(module, "ScopeStats", "What a step did. It prints as a small table.")
+      .def_readonly("peak_bytes", &ScopeStats::peak_bytes)
+      .def_readonly("plain_saved_bytes", &ScopeStats::plain_saved_bytes)
+      .def_readonly("kept_bytes", &ScopeStats::kept_bytes)
+      .def_readonly("dropped_bytes", &ScopeStats::dropped_bytes)
+      .def_readonly("packed_bytes", &ScopeStats::packed_bytes)
+      .def_readonly("recomputed_bytes", &ScopeStats::recomputed_bytes)
+      .def_readonly("offloaded_bytes", &ScopeStats::offloaded_bytes)
+      .def_readonly("over_budget_bytes", &ScopeStats::over_budget_bytes)
+      .def_readonly("recomputed_ops", &ScopeStats::recomputed_ops)
+      .def_readonly("recompute_seconds", &ScopeStats::recompute_seconds)
+      .def("__repr__", as_text);
+
+  // Python may destroy a guard anywhere, where nothing may be thrown.
+  struct Entered {
+    explicit Entered(const Scope& scope) : guard(scope.enter()) {}
+    Entered(const Entered&) = delete;
+    ~Entered() noexcept { guard.abandon(); }
+    Scope::Guard guard;
+  };
+  py::class_<Entered>(module, "Entered")
+      .def(
+          "leave", [](Entered& entered) { entered.guard.leave(); }, NoGil())
+      .def("abandon", [](Entered& entered) { entered.guard.abandon(); }, NoGil());
+
+  py::class_<Scope>(module, "Scope")
+      .def(py::init([](std::optional<int64_t> budget_bytes, std::optional<int64_t> limit_bytes, bool verify) {
+        return Scope({budget_bytes, limit_bytes, verify});
+      }))
+      .def(
+          "enter", [](const Scope& scope) { return std::make_unique<Entered>(scope); }, NoGil())
+      .def("stats", &Scope::stats, NoGil())
+      .def("explain", &Scope::explain, NoGil())
+      .def("evict_everything", [](const Scope& scope) { detail::ScopeState::of(scope).evict_everything(); });
+
+  struct Pause {
+    std::optional<Paused> guard{std::in_place};
+  };
+  py::class_<Pause>(module, "Pause").def(py::init()).def("end", [](Pause& pause) { pause.guard.reset(); });
+
+  install_place_finder(module);
+}
+
+}  // namespace slimgrad::python

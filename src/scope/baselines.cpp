@@ -1,0 +1,92 @@
+#include "scope/baselines.h"
+
+#include "torch/stack.h"
+
+namespace slimgrad::detail {
+
+void Baselines::suspend(int64_t held_bytes) {
+  if (!meter_) return;
+  const int64_t peak = meter_->take_peak_bytes();
+  peak_bytes_ = std::max(peak_bytes_, peak);
+  highest_bytes_ = std::max(highest_bytes_, peak - held_bytes - handed_over_bytes_);
+}
+
+void Baselines::resume() {
+  if (meter_) peak_bytes_ = std::max(peak_bytes_, meter_->take_peak_bytes());
+}
+
+void Baselines::file(Tape& tape) {
+  const int64_t bytes = take();
+  handed_over_bytes_ = 0;
+  if (last_op_ == plan::kNone) return;
+  int64_t& field = in_backward_ ? entries_[last_op_].backward_bytes : tape.scheduler().baseline(last_op_).forward_bytes;
+  field = std::max(field, bytes);
+}
+
+void Baselines::after_forward(Tape& tape, plan::OpId op, c10::ArrayRef<c10::IValue> results) {
+  for_each_tensor(results, [&](const at::Tensor& result) {
+    if (result.requires_grad() && is_plain(result)) flow_.add(op, result);
+  });
+  entries_.resize(op + 1, {.untracked_bytes = live_bytes() - tape.scheduler().held_bytes() - tape.buffers().bytes()});
+  last_op_ = op;
+  in_backward_ = false;
+}
+
+bool Baselines::before_backward(Tape& tape, plan::OpId op) {
+  if (in_backward_ && op == last_op_) return false;
+  file(tape);
+  last_op_ = op;
+  in_backward_ = true;
+  entries_[op].waiting_bytes = std::max(entries_[op].waiting_bytes, live_bytes() - tape.scheduler().held_bytes());
+  return true;
+}
+
+void Baselines::estimate(Tape& tape, Outlook outlook) const {
+  const auto op_count = static_cast<plan::OpId>(tape.trace().ops.size());
+  std::vector<GradientFlow::Bytes> gradients = flow_.estimate(op_count);
+  int64_t program_bytes = tape.buffers().bytes();
+  const int64_t untracked_bytes = live_bytes() - tape.scheduler().held_bytes() - program_bytes;
+
+  std::vector<int64_t> leaving_bytes(op_count);
+  for (const Save& save : tape.saves().all()) {
+    if (!save.waiting) continue;
+    if (save.form == Save::Form::kDropped) gradients[save.by].peak += save.view.span_bytes();
+    if (save.form == Save::Form::kBits) gradients[save.by].peak += save.plain_bytes;
+    if (save.borrowed && outlook == Outlook::kLikely && tape.trace().values[save.origin].released == plan::kNever) {
+      leaving_bytes[save.by] += tape.trace().values[save.origin].bytes;
+    }
+  }
+  // Unless forward ended on a loss, one is still to come, with temporaries of the output's size.
+  if (outlook != Outlook::kStarted)
+    gradients.back().peak += flow_.last_result_bytes() * (outlook == Outlook::kLikely ? 2 : 4);
+
+  for (plan::OpId op = op_count - 1; op >= 0; --op) {
+    // What custom functions and other people's hooks have saved goes as backward passes it.
+    const int64_t untracked = static_cast<size_t>(op) < entries_.size()
+                                  ? std::min(entries_[op].untracked_bytes, untracked_bytes)
+                                  : untracked_bytes;
+    plan::Baseline& baseline = tape.scheduler().baseline(op);
+    baseline.waiting_bytes = untracked + program_bytes + gradients[op].waiting;
+    baseline.backward_bytes = untracked + program_bytes + gradients[op].peak;
+    program_bytes -= leaving_bytes[op];
+  }
+}
+
+void Baselines::copy(Tape& tape, const plan::Trace& measured) {
+  for (plan::OpId op = 0; op < static_cast<plan::OpId>(tape.trace().ops.size()); ++op) {
+    tape.scheduler().baseline(op).waiting_bytes = measured.ops[op].baseline.waiting_bytes;
+    tape.scheduler().baseline(op).backward_bytes = measured.ops[op].baseline.backward_bytes;
+  }
+}
+
+plan::Trace Baselines::measured(const Tape& tape) const {
+  plan::Trace trace = tape.trace();
+  for (size_t op = 0; op < trace.ops.size(); ++op) {
+    const Entry entry = op < entries_.size() ? entries_[op] : Entry{};
+    trace.ops[op].baseline.waiting_bytes = entry.waiting_bytes;
+    trace.ops[op].baseline.backward_bytes = entry.backward_bytes;
+  }
+  return trace;
+}
+
+}  // namespace slimgrad::detail

@@ -1,0 +1,234 @@
+#include "scope/gradient_flow.h"
+
+#include <c10/util/flat_hash_map.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+namespace slimgrad::detail {
+namespace {
+
+using torch::autograd::Node;
+
+/// What a node's formula does with memory.
+struct Habit {
+  enum class Result {
+    kNew,
+    kSame,      ///< It passes its gradient on.
+    kReshaped,  ///< Likewise, but it copies one that isn't contiguous.
+    kPermuted,
+    kPart,  ///< Views of parts of its gradient, or a view that expands it.
+  };
+
+  Result result = Result::kNew;
+  /// Temporaries, in units of the gradients that come in and of those that go out.
+  double incoming = 0;
+  double outgoing = 0;
+};
+
+Habit habit_of(const Node& node) {
+  using enum Habit::Result;
+  static const auto* const habits = [] {
+    auto* table = new std::unordered_map<std::string, Habit>;
+    const auto add = [&](Habit habit, std::initializer_list<const char*> names) {
+      for (const char* name : names) table->emplace(name, habit);
+    };
+    add({kSame}, {"Add", "Alias", "Clone", "Squeeze", "Unsqueeze", "Expand"});
+    add({kReshaped}, {"View", "UnsafeView", "ReshapeAlias"});
+    add({kPermuted}, {"T", "Transpose", "Permute"});
+    add({kPart}, {"Cat", "Stack", "Sum"});
+    add({kNew}, {"Mm",
+                 "Addmm",
+                 "Bmm",
+                 "Relu",
+                 "Tanh",
+                 "Sigmoid",
+                 "Gelu",
+                 "Silu",
+                 "Exp",
+                 "Neg",
+                 "Sub",
+                 "Mul",
+                 "Mean",
+                 "Softmax",
+                 "SafeSoftmax",
+                 "LogSoftmax",
+                 "NllLoss",
+                 "NativeLayerNorm",
+                 "NativeBatchNorm",
+                 "NativeGroupNorm",
+                 "ToCopy",
+                 "Slice",
+                 "Select",
+                 "Split",
+                 "SplitWithSizes",
+                 "Unbind",
+                 "Embedding",
+                 "Hardtanh",
+                 "Hardswish",
+                 "LeakyRelu",
+                 "AvgPool2D",
+                 "AdaptiveAvgPool2D",
+                 "MaxPool2DWithIndices",
+                 "MseLoss",
+                 "ApplyMask",
+                 "MaxPool",
+                 "CrossEntropy"});
+    add({kNew, 1, 1}, {"Convolution"});  // oneDNN reorders both sides into layouts of its own
+    add({kNew, 1, 0}, {"ScaledDotProductFlashAttentionForCpu", "Sin", "Cos", "Sqrt", "MaskedFill", "Where"});
+    return table;
+  }();
+  std::string name = node.name();
+  name = name.substr(0, name.rfind("Backward"));
+  const auto found = habits->find(name.substr(name.rfind(':') + 1));
+  return found == habits->end() ? Habit{kNew, 1, 1} : found->second;
+}
+
+int64_t gradient_bytes(const Node& node, size_t input) {
+  const auto& metadata = node.input_metadata(input);
+  if (metadata.was_default_constructed() || metadata.is_nested_tensor()) return 0;
+  auto bytes = static_cast<int64_t>(metadata.dtype().itemsize());
+  for (const c10::SymInt& size : metadata.shape_as_dim_vector()) bytes *= size.maybe_as_int().value_or(1);
+  return bytes;
+}
+
+/// Runs backward on counters, in the engine's order: the latest node first, and a weight's as soon as it is ready.
+class DryRun {
+ public:
+  struct Gradient {
+    std::shared_ptr<int64_t> block;  // counts as live for as long as anything refers to it
+    bool contiguous = true;
+    bool whole = true;
+  };
+
+  /// Returns every node that `roots` lead to, but the weights', in order.
+  std::vector<Node*> discover(std::vector<Node*> roots) {
+    for (Node* root : roots) states_[root];
+    for (size_t i = 0; i < roots.size(); ++i) {
+      for (const auto& edge : roots[i]->next_edges()) {
+        if (!edge.is_valid()) continue;
+        const auto [state, is_new] = states_.try_emplace(edge.function.get());
+        ++state->second.producers;
+        if (is_new && edge.function->num_outputs() > 0) roots.push_back(edge.function.get());
+      }
+    }
+    std::ranges::sort(roots, std::greater(), &Node::sequence_nr);
+    return roots;
+  }
+
+  /// Returns the peak while `node` runs and hands its results on.
+  int64_t run(Node& node) {
+    const Habit habit = habit_of(node);
+    std::vector<Gradient> incoming = std::move(states_[&node].gradients);
+    if (incoming.empty() && node.num_inputs() > 0) incoming.push_back(allocate(gradient_bytes(node, 0)));
+    int64_t incoming_bytes = 0;
+    for (size_t i = 0; i < incoming.size(); ++i) incoming_bytes += incoming[i].block ? gradient_bytes(node, i) : 0;
+
+    std::vector<Gradient> results(node.num_outputs());
+    int64_t new_bytes = 0;
+    int64_t unreduced_bytes = 0;
+    for (size_t i = 0; i < results.size(); ++i) {
+      const auto& edge = node.next_edge(i);
+      if (!edge.is_valid()) continue;
+      const int64_t bytes = gradient_bytes(*edge.function, edge.input_nr);
+      if (habit.result != Habit::Result::kNew && incoming.size() == 1)
+        results[i] = pass_on(incoming[0], habit, bytes == incoming_bytes);
+      if (!results[i].block) {
+        results[i] = allocate(bytes);
+        new_bytes += bytes;
+      }
+      // A broadcast factor's gradient has the full size first.
+      if (bytes < incoming_bytes && node.name().starts_with("Mul")) unreduced_bytes += incoming_bytes;
+    }
+    peak_ = live_ + unreduced_bytes +
+            static_cast<int64_t>(habit.incoming * static_cast<double>(incoming_bytes) +
+                                 habit.outgoing * static_cast<double>(new_bytes));
+    incoming.clear();
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (results[i].block) deliver(node.next_edge(i), std::move(results[i]));
+    }
+    return peak_;
+  }
+
+  [[nodiscard]] int64_t live_bytes() const { return live_; }
+
+ private:
+  struct State {
+    int producers = 0;
+    std::vector<Gradient> gradients;
+  };
+
+  Gradient allocate(int64_t bytes) {
+    live_ += bytes;
+    peak_ = std::max(peak_, live_);
+    return {std::shared_ptr<int64_t>(&live_, [bytes](int64_t* live) { *live -= bytes; })};
+  }
+
+  static Gradient pass_on(Gradient gradient, const Habit& habit, bool same_size) {
+    using enum Habit::Result;
+    if (habit.result == kPart) return {gradient.block, false, false};
+    if (!same_size || (habit.result == kReshaped && !gradient.contiguous)) return {};
+    gradient.contiguous = gradient.contiguous && habit.result != kPermuted;
+    return gradient;
+  }
+
+  void deliver(const torch::autograd::Edge& edge, Gradient gradient) {
+    State& state = states_[edge.function.get()];
+    state.gradients.resize(std::max<size_t>(state.gradients.size(), edge.input_nr + 1));
+    Gradient& sum = state.gradients[edge.input_nr];
+    if (!sum.block) {
+      sum = std::move(gradient);
+    } else if (sum.block.use_count() > 1 || !sum.whole || !sum.contiguous) {  // else the engine adds in place
+      sum = allocate(gradient_bytes(*edge.function, edge.input_nr));
+    }
+    if (--state.producers > 0) return;
+    const auto* weight = dynamic_cast<const torch::autograd::AccumulateGrad*>(edge.function.get());
+    if (weight == nullptr) return;
+    if (weight->variable.grad().defined()) {
+      sum = {};
+    } else if (sum.block.use_count() > 1 || !sum.whole) {
+      sum = allocate(gradient_bytes(*weight, 0));
+    }
+  }
+
+  int64_t live_ = 0;
+  int64_t peak_ = 0;
+  std::unordered_map<Node*, State> states_;
+};
+
+}  // namespace
+
+void GradientFlow::add(plan::OpId op, const at::Tensor& result) {
+  // Asking a view for its node could create one, which would change the order of backward.
+  Node* const node = torch::autograd::impl::grad_fn_unsafe(result.is_view() ? at::Tensor(result._base()) : result);
+  if (node == nullptr || (!nodes_.empty() && nodes_.back().second._unsafe_get_target() == node)) return;
+  nodes_.emplace_back(op, node->getptr());
+  last_result_bytes_ = result.numel() * result.element_size();
+}
+
+std::vector<GradientFlow::Bytes> GradientFlow::estimate(plan::OpId op_count) const {
+  std::vector<c10::intrusive_ptr<Node>> alive;
+  std::vector<Node*> roots;
+  ska::flat_hash_map<Node*, plan::OpId> ops;
+  for (const auto& [op, weak] : nodes_) {
+    auto node = weak.lock();
+    if (!node || !ops.emplace(node.get(), op).second) continue;
+    roots.push_back(node.get());
+    alive.push_back(std::move(node));
+  }
+
+  std::vector<Bytes> bytes(op_count);
+  DryRun run;
+  plan::OpId current = op_count - 1;
+  for (Node* node : run.discover(std::move(roots))) {
+    if (const auto found = ops.find(node); found != ops.end()) {
+      current = found->second;
+      bytes[current].waiting = run.live_bytes();
+    }
+    bytes[current].peak = std::max(bytes[current].peak, run.run(*node));
+  }
+  return bytes;
+}
+
+}  // namespace slimgrad::detail

@@ -1,0 +1,37 @@
+// What backward will hold besides saved tensors, estimated from the autograd graph before it has ever run.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <vector>
+
+#include "plan/trace.h"
+
+namespace slimgrad::detail {
+
+/// Owned by a Step.
+class GradientFlow {
+ public:
+  /// Gradients and temporaries, just before an operator's backward and at its peak.
+  struct Bytes {
+    int64_t waiting = 0;
+    int64_t peak = 0;
+  };
+
+  /// Notes the node, if any, that `op` gave to `result`. It doesn't keep the node alive.
+  void add(plan::OpId op, const at::Tensor& result);
+
+  /// For each of `op_count` operators, erring on the high side. A node of no operator (a view, a custom function, the
+  /// accumulation into a weight) counts towards the operator whose backward comes before it.
+  [[nodiscard]] std::vector<Bytes> estimate(plan::OpId op_count) const;
+
+  /// The size of the latest result that needs a gradient.
+  [[nodiscard]] int64_t last_result_bytes() const { return last_result_bytes_; }
+
+ private:
+  std::vector<std::pair<plan::OpId, c10::weak_intrusive_ptr<torch::autograd::Node>>> nodes_;
+  int64_t last_result_bytes_ = 0;
+};
+
+}  // namespace slimgrad::detail

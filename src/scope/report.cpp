@@ -1,0 +1,123 @@
+#include "scope/report.h"
+
+#include <array>
+#include <iomanip>
+#include <sstream>
+
+namespace slimgrad {
+namespace detail {
+namespace {
+
+using Fate = Report::Fate;
+
+std::string_view reason_for_keeping(const Tape& tape, const Save& save) {
+  if (save.origin == plan::kNone) return "it was made where the scope can't see: before it, or in a custom function";
+  if (save.form == Save::Form::kAsItIs) return "keep() asked for it, or it may have been written through a pointer";
+  const plan::Value& value = tape.trace().values[save.origin];
+  if (const auto obstacle = tape.values().obstacle_of(value.producer); !obstacle.empty()) return obstacle;
+  if (value.bytes < tape.goal().min_evicted_bytes) return "it is too small to be worth a replay";
+  if (value.released == plan::kNever) return "the program holds it anyway";
+  return tape.goal().kind == plan::Goal::Kind::kFree ? "recomputing it takes time, and there is no budget"
+                                                     : "there was room, or other tensors were better to recompute";
+}
+
+std::pair<Fate, std::string_view> fate_of(const Tape& tape, const Save& save) {
+  if (save.form == Save::Form::kDropped) return {Fate::kDropped, "backward reads only its shape"};
+  if (save.form == Save::Form::kBits) return {Fate::kPacked, "backward reads only its sign"};
+  if (save.compact) return {Fate::kPacked, "a mask or a position in a window needs only a few bits"};
+  if (save.form == Save::Form::kValue && tape.values()[save.origin].evicted) {
+    return {Fate::kRecomputed, tape.goal().kind == plan::Goal::Kind::kFree ? "it costs next to nothing to recompute"
+                                                                           : "its room was needed"};
+  }
+  return {Fate::kKept, reason_for_keeping(tape, save)};
+}
+
+/// Columns padded to one width. The one numbered `right` is aligned to the right.
+template <size_t kColumns>
+std::string format_table(const std::vector<std::array<std::string, kColumns>>& lines, size_t right) {
+  std::array<size_t, kColumns> widths{};
+  for (const auto& line : lines) {
+    for (size_t i = 0; i < kColumns; ++i) widths[i] = std::max(widths[i], line[i].size());
+  }
+  std::string text;
+  for (const auto& line : lines) {
+    for (size_t i = 0; i < kColumns; ++i) {
+      const std::string padding(widths[i] - line[i].size(), ' ');
+      text += (i == right ? padding + line[i] : line[i] + padding) + "  ";
+    }
+    text.erase(text.find_last_not_of(' ') + 1);
+    text += '\n';
+  }
+  text.pop_back();
+  return text;
+}
+
+}  // namespace
+
+Report make_report(const Tape& tape, std::span<const Place> places, int64_t peak_bytes) {
+  Report report;
+  ska::flat_hash_map<plan::ValueId, size_t> row_of_value;
+  ska::flat_hash_map<const void*, size_t> row_of_storage;
+  for (const Save& save : tape.saves().all()) {
+    if (save.plain_bytes == 0) continue;
+    const bool is_value = save.origin != plan::kNone;
+    size_t index = report.rows.size();
+    if (is_value) index = row_of_value.emplace(save.origin, index).first->second;
+    if (!is_value && save.storage != nullptr) index = row_of_storage.emplace(save.storage, index).first->second;
+
+    const auto [fate, reason] = fate_of(tape, save);
+    if (index == report.rows.size()) {
+      const plan::OpId op = is_value ? tape.trace().values[save.origin].producer : save.by;
+      report.rows.push_back({is_value ? tape.values().name_of(op) : "unseen code", places[op],
+                             at::DimVector(save.view.sizes()), save.view.dtype(), save.plain_bytes, fate, reason});
+    } else if (fate > report.rows[index].fate) {  // the operator that needs the most decides
+      report.rows[index].fate = fate;
+      report.rows[index].reason = reason;
+    }
+  }
+
+  ScopeStats& stats = report.stats;
+  const std::array by_fate{&stats.dropped_bytes, &stats.packed_bytes, &stats.recomputed_bytes, &stats.kept_bytes};
+  for (const Report::Row& row : report.rows) {
+    stats.plain_saved_bytes += row.bytes;
+    *by_fate[static_cast<size_t>(row.fate)] += row.bytes;
+  }
+  stats.peak_bytes = peak_bytes;
+  if (tape.goal().kind == plan::Goal::Kind::kBudget) {
+    stats.over_budget_bytes = std::max<int64_t>(peak_bytes - tape.goal().budget_bytes, 0);
+  }
+  stats.recomputed_ops = tape.values().replay_count();
+  stats.recompute_seconds = tape.values().replay_seconds();
+  return report;
+}
+
+std::string Report::explain() const {
+  if (rows.empty()) return "No step has saved a tensor in this scope.";
+  constexpr std::array kFates{"dropped", "packed", "recomputed", "kept"};
+  std::vector<std::array<std::string, 5>> lines{{"made by", "tensor", "size", "what was done", "why"}};
+  for (const Row& row : rows) {
+    lines.push_back({name_in_place(row.made_by, row.place), c10::str(row.dtype, at::IntArrayRef(row.sizes)),
+                     format_bytes(row.bytes), kFates[static_cast<size_t>(row.fate)], std::string(row.reason)});
+  }
+  return format_table(lines, /*right=*/2);
+}
+
+}  // namespace detail
+
+std::ostream& operator<<(std::ostream& out, const ScopeStats& stats) {
+  std::ostringstream seconds;
+  seconds << std::fixed << std::setprecision(3) << stats.recompute_seconds << " s";
+  return out << detail::format_table<2>({{"peak", format_bytes(stats.peak_bytes)},
+                                         {"over budget", format_bytes(stats.over_budget_bytes)},
+                                         {"plain would save", format_bytes(stats.plain_saved_bytes)},
+                                         {"  kept", format_bytes(stats.kept_bytes)},
+                                         {"  dropped", format_bytes(stats.dropped_bytes)},
+                                         {"  packed", format_bytes(stats.packed_bytes)},
+                                         {"  recomputed", format_bytes(stats.recomputed_bytes)},
+                                         {"  offloaded", format_bytes(stats.offloaded_bytes)},
+                                         {"recomputed operators", std::to_string(stats.recomputed_ops)},
+                                         {"recompute time", seconds.str()}},
+                                        /*right=*/1);
+}
+
+}  // namespace slimgrad

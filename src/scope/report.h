@@ -1,0 +1,37 @@
+// What a step did, for stats() and explain().
+#pragma once
+
+#include <slimgrad/scope.h>
+
+#include <span>
+#include <vector>
+
+#include "scope/label.h"
+#include "tape/tape.h"
+
+namespace slimgrad::detail {
+
+struct Report {
+  enum class Fate { kDropped, kPacked, kRecomputed, kKept };
+
+  /// One storage, however many operators saved it.
+  struct Row {
+    std::string_view made_by;
+    Place place;
+    at::DimVector sizes;
+    at::ScalarType dtype;
+    int64_t bytes;
+    Fate fate;
+    std::string_view reason;
+  };
+
+  ScopeStats stats;
+  std::vector<Row> rows;
+
+  [[nodiscard]] std::string explain() const;
+};
+
+/// `places` has an entry for each operator.
+Report make_report(const Tape& tape, std::span<const Place> places, int64_t peak_bytes);
+
+}  // namespace slimgrad::detail

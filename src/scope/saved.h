@@ -1,0 +1,44 @@
+// What autograd holds in place of a tensor that an operator in a scope saved.
+#pragma once
+
+#include "tape/tape.h"
+#include "torch/saved_tensor_hook.h"
+
+namespace slimgrad::detail {
+
+class Step;
+
+class ScopedTensor final : public SavedTensor {
+ public:
+  explicit ScopedTensor(const at::Tensor& tensor) : entry{tensor}, version_(tensor) {}
+  ~ScopedTensor() override;
+  ScopedTensor(const ScopedTensor&) = delete;
+  ScopedTensor& operator=(const ScopedTensor&) = delete;
+
+  /// The tape has taken `entry` in as `save`. An input that stays as it is stays the very tensor, as in plain PyTorch,
+  /// so that backward sees a `.data` that was assigned meanwhile.
+  void bind(std::shared_ptr<Step> step, const Save& save, bool is_input);
+
+  /// The operator has failed, so this may be a result of the node that owns us.
+  void abandon() { entry.tensor = entry.tensor.tensor_data(); }
+
+  at::Tensor unpack() override;
+
+  Tape::Saved entry;
+
+ private:
+  std::optional<VersionCheck> version_;
+  std::shared_ptr<Step> step_;
+};
+
+/// Collects what one operator saves. Nothing is done with it until the operator returns: RReLU fills its noise after
+/// autograd has saved it.
+struct CollectingHook final : SavedTensorHook {
+  std::shared_ptr<SavedTensor> pack(const at::Tensor& tensor) override {
+    return saved.emplace_back(std::make_shared<ScopedTensor>(tensor));
+  }
+
+  c10::SmallVector<std::shared_ptr<ScopedTensor>, 4> saved;
+};
+
+}  // namespace slimgrad::detail

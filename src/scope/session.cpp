@@ -1,0 +1,128 @@
+#include "scope/session.h"
+
+#include <pthread.h>
+#include <torch/csrc/autograd/function_hook.h>
+
+#include <cstdlib>
+
+#include "torch/stack.h"
+
+namespace slimgrad::detail {
+namespace {
+
+thread_local Session* outermost_session = nullptr;
+thread_local int pause_depth = 0;
+
+bool is_disabled() {
+  const char* value = std::getenv("SLIMGRAD_DISABLE");
+  return value != nullptr && *value != '\0' && std::string_view(value) != "0";
+}
+
+/// PyTorch's max-pool saves its input, and so refuses one that was changed in place. So does its substitute.
+struct CheckBeforeBackward final : torch::autograd::FunctionPreHook {
+  explicit CheckBeforeBackward(const at::Tensor& tensor) : version(tensor) {}
+
+  torch::autograd::variable_list operator()(const torch::autograd::variable_list& gradients) override {
+    version.enforce();
+    return gradients;
+  }
+
+  VersionCheck version;
+};
+
+}  // namespace
+
+Session::Session(std::shared_ptr<ScopeState> scope) : scope_(std::move(scope)) {
+  if (is_disabled()) return;
+  if (outermost_session != nullptr) {
+    inner_scopes_ = outermost_session->inner_scopes_;
+    inner_scopes_->push_back(scope_);
+    if (outermost_session->step_) outermost_session->step_->join(scope_);
+    return;
+  }
+  // A worker that is forked inside a scope never leaves it.
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { outermost_session = nullptr; });
+  inner_scopes_ = std::make_shared<std::vector<std::shared_ptr<ScopeState>>>();
+  step_ = scope_->running_step();
+  if (!step_ || step_->is_spent(/*at_entry=*/true)) start_step(step_ ? step_->device() : at::kCPU);
+  guard_.emplace(*this);
+  outermost_session = this;
+}
+
+Session::~Session() {
+  if (outermost_session == this) outermost_session = nullptr;
+  if (guard_ || !inner_scopes_) return;
+  const auto found = std::ranges::find(*inner_scopes_, scope_);
+  if (found != inner_scopes_->end()) inner_scopes_->erase(found);
+}
+
+std::optional<BudgetError> Session::leave() {
+  if (!step_) return std::nullopt;
+  auto refusal = step_->end_forward();
+  if (steps_trained_ == 0) return refusal;
+  // A scope around a whole run has had its warning. An error at the end would only lose the result.
+  return step_->has_saved() ? std::nullopt : earlier_refusal_;
+}
+
+void Session::abandon() {
+  // The exception may keep the graph alive, and the next forward shouldn't share its budget with that.
+  if (step_ && owns_step_) step_->finish();
+}
+
+Step* Session::current_step() {
+  return outermost_session == nullptr ? nullptr : outermost_session->step_.get();
+}
+
+void Session::pause(bool paused) {
+  pause_depth += paused ? 1 : -1;
+}
+
+void Session::start_step(c10::Device device) {
+  if (step_) step_->finish();
+  step_ = Step::start(scope_, device);
+  owns_step_ = true;
+  for (const auto& inner : *inner_scopes_) step_->join(inner);
+}
+
+// A step manages one device: the first accelerator that it meets before anything is saved, or else the CPU.
+bool Session::prepare_step(c10::ArrayRef<c10::IValue> arguments) {
+  bool plain = true;
+  std::optional<c10::Device> device;
+  for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+    plain = plain && is_plain(tensor);
+    if (!plain || (tensor.is_cpu() && tensor.dim() == 0)) return;  // a scalar goes with any device
+    plain = !device || device == tensor.device();
+    device = tensor.device();
+  });
+  if (!plain) return false;
+  if (step_->is_spent(/*at_entry=*/false)) {
+    if (step_->has_saved()) earlier_refusal_ = ++steps_trained_ == 1 ? step_->end_forward() : std::nullopt;
+    start_step(step_->device());
+  }
+  if (device && !device->is_cpu() && step_->device().is_cpu() && !step_->has_saved()) start_step(*device);
+  return !device || device == step_->device();
+}
+
+bool Session::try_substitute(const OperatorCall& call, const OperatorInfo& info) {
+  const at::Tensor input = call.arguments()[0].toTensor();
+  if (info.name == "cross_entropy_loss" && !step_->knows_history_of(input)) return false;  // see Save::borrowed
+  if (!info.substitute(call.stack)) return false;
+  if (info.name.starts_with("max_pool")) {
+    call.results()[0].toTensor().grad_fn()->add_pre_hook(std::make_unique<CheckBeforeBackward>(input));
+  }
+  return true;
+}
+
+void Session::intercept(const OperatorCall& call) {
+  if (outermost_session != this || pause_depth > 0 || !is_plain_forward()) return call.proceed_unseen();
+  const OperatorInfo& info = info_of(call.op);
+  if (info.substitute != nullptr && !call.keys.has_any(c10::autocast_dispatch_keyset) &&
+      prepare_step(call.arguments()) && try_substitute(call, info)) {
+    return;
+  }
+  if (decomposes(call.op, call.keys)) return call.proceed();
+  if (info.view || !prepare_step(call.arguments())) return call.proceed_unseen();
+  step_->record(call, info);
+}
+
+}  // namespace slimgrad::detail
