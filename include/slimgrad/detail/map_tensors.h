@@ -6,9 +6,10 @@
 #include <c10/util/FunctionRef.h>
 #include <torch/data/example.h>
 #include <torch/nn/utils/rnn.h>
+#include <torch/ordered_dict.h>
 
 #include <array>
-#include <concepts>
+#include <memory>
 #include <optional>
 #include <tuple>
 #include <type_traits>
