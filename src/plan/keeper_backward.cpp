@@ -41,6 +41,7 @@ void Keeper::turn_to(OpId by) {
     refused_may_pass_ = true;
   }
   fetched_in_pass_[by] = pass_;
+  if (!fetched_.empty()) ledger_.retain_graph_at(fetcher_);
   fetcher_ = cursor_ = by;
 
   // All that the operator saved is locked now, lest bringing one value back evict the next.
@@ -127,21 +128,20 @@ bool Keeper::may_consume(const Op& op) const {
 void Keeper::replay(OpId id) {
   const Op& op = ledger_.trace().ops[id];
   for (const ValueId output : op.outputs) lock(output);
-  bool in_place = false;
+  const bool in_place = may_consume(op);
   const auto finish = [&] {
     if (in_place) {
       victims_.remove(ledger_, op.overwrites);
       holdings_[op.overwrites].replayed = false;
       ledger_.set_held(op.overwrites, false);
+      ledger_.set_doomed(op.overwrites, false);
       extend_unsaved_run(op.overwrites);
     }
     for (const ValueId output : op.outputs) unlock(output);
   };
 
-  // Making room can make the input wanted by more than this operator, so it is asked twice.
-  leave_room(replay_bytes(ledger_.trace(), id, may_consume(op)));
-  in_place = may_consume(op);
-  if (!in_place && op.overwrites != kNone) leave_room(replay_bytes(ledger_.trace(), id, false));
+  if (in_place) ledger_.set_doomed(op.overwrites, true);
+  leave_room(replay_bytes(ledger_.trace(), id, in_place));
   try {
     executor_->replay(id, in_place);
   } catch (...) {

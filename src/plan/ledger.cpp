@@ -69,9 +69,13 @@ void Ledger::set_held(ValueId value, bool held) {
 }
 
 void Ledger::set_readable(ValueId source, bool readable) {
-  if (values_[source].readable == readable) return;
   values_[source].readable = readable;
-  unreadable_sources_ += readable ? -1 : 1;
+  has_withdrawn_ = has_withdrawn_ || !readable;
+}
+
+void Ledger::set_doomed(ValueId value, bool doomed) {
+  values_[value].doomed = doomed;
+  propagate(value);
 }
 
 void Ledger::retain(ValueId value, bool retained) {
@@ -92,12 +96,14 @@ std::optional<Ledger::Debt> Ledger::debt_of_evicting(ValueId value) const {
   bool possible = true;
   walk_ancestors(value, [&](OpId op) {
     // What is owed was checked when it became so, but one of its sources may have been withdrawn since.
-    if (!possible || (is_owed(op) && unreadable_sources_ == 0)) return false;
+    if (!possible || (is_owed(op) && !has_withdrawn_)) return false;
     if (!is_owed(op)) debt.seconds += replay_seconds(op);
     for (const ValueId input : trace_->ops[op].inputs) {
       const ValueState& state = values_[input];
       if (is_recomputable(input)) continue;
-      if (!state.held || !state.readable) possible = false;
+      // A source that is back for a while will be gone again when a retained graph's later operators run next.
+      const bool readable = state.readable && last_retained_op_ < trace_->values[input].withdrawn;
+      if (!state.held || !readable) possible = false;
       if (!state.wanted() && !state.in_program) debt.stuck_bytes += state.bytes;
     }
     return possible;
@@ -146,7 +152,8 @@ void Ledger::propagate(ValueId changed) {
     }
     OpState& producer = ops_[state.producer];
     const int more_needed = follow(state.needed, needed, producer.needed_outputs);
-    const int more_owed = follow(state.missing, state.wanted() && !state.held, producer.missing_outputs);
+    const int more_owed =
+        follow(state.missing, state.wanted() && (!state.held || state.doomed), producer.missing_outputs);
     if (more_needed == 0 && more_owed == 0) continue;
     owed_ops_ += more_owed;
     owed_seconds_ += more_owed * replay_seconds(state.producer);

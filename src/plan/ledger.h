@@ -1,6 +1,7 @@
 // What is held, what is needed and what could be recomputed. It keeps the books and makes no choices.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -32,6 +33,7 @@ class Ledger {
     bool held = false;
     bool in_program = true;
     bool readable = true;
+    bool doomed = false;
     // As last propagated to the producer.
     bool needed = false;
     bool missing = false;
@@ -50,6 +52,12 @@ class Ledger {
   void release(ValueId value);
   void set_held(ValueId value, bool held);
   void set_readable(ValueId source, bool readable);
+
+  /// A doomed value is held but counts as lost already, so that what it takes to recompute it is kept.
+  void set_doomed(ValueId value, bool doomed);
+
+  /// Notes that the backward of `op` has run and may run again.
+  void retain_graph_at(OpId op) { last_retained_op_ = std::max(last_retained_op_, op); }
 
   /// Keeps `value` needed, as a reader would, or stops doing so.
   void retain(ValueId value, bool retained);
@@ -184,7 +192,8 @@ class Ledger {
   int64_t missing_bytes_ = 0;
   int32_t owed_ops_ = 0;
   double owed_seconds_ = 0;
-  int32_t unreadable_sources_ = 0;
+  bool has_withdrawn_ = false;
+  OpId last_retained_op_ = kNone;
 
   std::vector<ValueId> to_update_;
   mutable std::vector<OpId> to_visit_;

@@ -126,7 +126,8 @@ class Planner {
     polish(best, choices, bytes);
   }
 
-  /// Changes one choice or, once that no longer helps, two. Where a change leaves too much, the scheduler evicts more.
+  /// Changes one choice or, once that no longer helps, two nearby. Where a change leaves too much, the scheduler evicts
+  /// more.
   void polish(std::optional<Plan>& best, const std::vector<ValueId>& choices, int64_t bytes) {
     const auto try_flipping = [&](ValueId first, ValueId second) {
       std::vector<bool> evict = best->evict;
@@ -134,7 +135,8 @@ class Planner {
       if (second != first) evict[second] = !evict[second];
       return consider(best, std::move(evict), bytes);
     };
-    for (size_t gap = 0; gap < choices.size() && work_left() > 0;) {
+    constexpr size_t kWidestGap = 12;
+    for (size_t gap = 0; gap <= kWidestGap && work_left() > 0;) {
       bool helped = false;
       for (size_t i = choices.size(); i-- > gap && work_left() > 0;) {
         if (try_flipping(choices[i], choices[i - gap])) helped = true;

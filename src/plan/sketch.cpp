@@ -181,7 +181,7 @@ std::optional<double> Sketch::spread_flip(ValueId value) {
   changed_ops_.clear();
   steps_.clear();
   note_stay(value, -1);
-  evicted_[value] ^= 1;
+  evicted_[value] = static_cast<char>(!is_evicted(value));
   note_stay(value, 1);
   ++visits_;
 
@@ -219,7 +219,7 @@ std::optional<double> Sketch::spread_flip(ValueId value) {
 }
 
 void Sketch::take_back(ValueId value) {
-  evicted_[value] ^= 1;
+  evicted_[value] = static_cast<char>(!is_evicted(value));
   for (auto was = changed_values_.rbegin(); was != changed_values_.rend(); ++was) stays_[was->first] = was->second;
   for (auto was = changed_ops_.rbegin(); was != changed_ops_.rend(); ++was) replayed_for_[was->first] = was->second;
 }

@@ -10,6 +10,7 @@ namespace {
 // cut short.
 constexpr int64_t kWalkCreditPerOffer = 48;
 constexpr int64_t kShortestWalk = 8;
+constexpr int32_t kMostReadersInStretch = 32;
 constexpr double kAdvisedDiscount = 1e-6;
 
 }  // namespace
@@ -69,6 +70,9 @@ double Victims::stretch_seconds(const Ledger& ledger, ValueId value) {
   int64_t steps_left = 0;
   double unexplored = 0;
   const auto visit = [&](OpId op) {
+    // What many replays share, such as a recurrent layer's input projection, is paid for and belongs to no stretch.
+    const Ledger::ValueState& result = ledger[ledger.trace().ops[op].outputs[0]];
+    if (!result.held && result.readers > kMostReadersInStretch && ledger.is_owed(op)) return false;
     if (steps_left-- <= 0) {
       unexplored = std::max(unexplored, known_stretch_[op]);
       return false;

@@ -51,7 +51,7 @@ class Victims {
   std::vector<Entry> heap_;
   std::vector<double> known_stretch_;  ///< By operator: the cost at which an output of it was last taken.
   size_t changes_ = 0;                 ///< Since the heap's scores were last brought up to date with the cursor.
-  int64_t walk_credit_ = 1 << 16;
+  int64_t walk_credit_ = 65'536;
   int64_t bytes_ = 0;
 };
 

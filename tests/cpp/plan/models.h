@@ -6,7 +6,7 @@
 
 namespace slimgrad::detail::plan {
 
-inline constexpr int64_t kMiB = int64_t{1} << 20;
+inline constexpr int64_t kMiB = int64_t{1024} * 1024;
 
 /// Operators of one second that each save their input and make one MiB, with nothing else in memory.
 Trace uniform_chain(int length);

@@ -26,7 +26,7 @@ double exhaustive_seconds(const Trace& trace, const Goal& goal) {
 
 /// The fewest replays of any schedule for `uniform_chain(length)` that holds at most `slots` values at once.
 int fewest_chain_replays(int length, int slots) {
-  constexpr int kImpossible = 1 << 20;
+  constexpr int kImpossible = 1'000'000;
   // To hand out n values in reverse with s slots, one makes the j-th, holds it while handing out those after it, and
   // then starts again on those before it. In `first`, forward does the making.
   std::vector again(slots + 1, std::vector(length + 1, kImpossible));

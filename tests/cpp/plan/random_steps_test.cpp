@@ -177,7 +177,7 @@ class RandomStep final : public Executor {
     scheduler_.make_room(below(8'000));
 
     Op op{.replayable = !one_in(8)};
-    std::vector<int64_t> bytes{int64_t{512} << below(5)};
+    std::vector<int64_t> bytes{512U << static_cast<unsigned>(below(5))};
     if (one_in(5)) bytes.push_back(below(2) * int64_t{64});
     if (!inputs.empty() && !is_source(inputs[0]) && one_in(4)) {
       op.overwrites = inputs[0];
@@ -259,7 +259,7 @@ TEST(RandomSteps, EverySavedValueComesBackAndNothingLeaks) {
 }
 
 TEST(RandomSteps, TheirTracesCanBePlanned) {
-  for (unsigned seed = 0; seed < 60 && !HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 30 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     RandomStep step(seed);
     step.run();

@@ -137,6 +137,25 @@ TEST(Scheduler, MakesNothingRelyOnAWithdrawnSource) {
   EXPECT_TRUE(program.scheduler.make_room(kMiB));
 }
 
+TEST(Scheduler, ARetainedGraphDoesNotComeToRelyOnASourceThatWillGoAgain) {
+  Program program({Goal::Kind::kBudget, 2 * kMiB});
+  const ValueId boundary = program.map_source();
+  program.save(boundary);
+  program.scheduler.set_readable(0, false);
+  const OpId later = program.producer(program.map(boundary));
+  program.scheduler.save(boundary, later);
+  program.scheduler.release(boundary);
+  const ValueId other = program.run({});
+  program.scheduler.save(other, 0);
+  program.scheduler.unsave(boundary, 0);
+
+  program.scheduler.begin_backward();
+  program.scheduler.fetch(boundary, later);
+  program.scheduler.set_readable(0, true);
+  program.scheduler.fetch(other, 0);
+  EXPECT_FALSE(program.scheduler.make_room(2 * kMiB));
+}
+
 TEST(Scheduler, WithoutABudgetRecomputesOnlyCheapOperatorsOnSavedValues) {
   Program program({});
   const ValueId product = program.map_source();
