@@ -37,6 +37,7 @@ std::optional<Bargains::Entry> Bargains::appraise(const Ledger& ledger, ValueId 
   int64_t workspace_bytes = 0;
   int64_t unsaved_bytes = 0;  // that the replay makes, and plain wouldn't have had
   int64_t returning_bytes = 0;
+  bool has_gradient = false;
   ledger.walk_ancestors(value, [&](OpId id) {
     const Op& op = trace.ops[id];
     cheap = cheap && !op.compute_bound && ++ops <= kLongestBargain;
@@ -50,6 +51,7 @@ std::optional<Bargains::Entry> Bargains::appraise(const Ledger& ledger, ValueId 
     for (const ValueId input : op.inputs) {
       const Ledger::ValueState& read = ledger[input];
       if (read.held && read.producer != kNone) {
+        has_gradient = true;
         // Plain must have held it for as long as we will.
         cheap = cheap && read.saves > 0 && ledger.next_saver(input, due) != kNone;
       } else if (input == op.overwrites && !read.held && read.saves == 0 && read.readers == 1) {
@@ -58,8 +60,9 @@ std::optional<Bargains::Entry> Bargains::appraise(const Ledger& ledger, ValueId 
     }
     return cheap;
   });
-  // The replay's temporaries must fit in what other evictions have saved, or it could rise above plain's peak.
-  const int64_t spared_bytes = ledger.missing_bytes() - returning_bytes;
+  // To stay under plain's peak, the replay's temporaries must fit in what other evictions have saved, and in the room
+  // that the value's gradient takes next. It has one if it was computed from something saved.
+  const int64_t spared_bytes = ledger.missing_bytes() - returning_bytes + (has_gradient ? state.bytes : 0);
   if (!cheap || unsaved_bytes + workspace_bytes > spared_bytes + state.bytes / 16) return std::nullopt;
   return Entry{seconds / static_cast<double>(state.bytes), seconds, value};
 }

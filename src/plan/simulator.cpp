@@ -121,8 +121,10 @@ int64_t backward_floor_bytes(const Ledger& ledger) {
 
 Simulator::Simulator(const Trace& trace) : trace_(&trace) {
   std::vector<bool> overwritten(trace.values.size());
-  for (const Op& op : trace.ops) {
-    if (op.overwrites != kNone) overwritten[op.overwrites] = true;
+  for (OpId op = 0; op < std::ssize(trace.ops); ++op) {
+    // One that outlives the write is a copy that autograd made.
+    const ValueId target = trace.ops[op].overwrites;
+    if (target != kNone && trace.values[target].released <= op) overwritten[target] = true;
   }
   for (ValueId id = 0; id < static_cast<ValueId>(trace.values.size()); ++id) {
     const Value& value = trace.values[id];
