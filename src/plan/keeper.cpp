@@ -7,7 +7,7 @@
 namespace slimgrad::detail::plan {
 namespace {
 
-constexpr double kFreeReplays = 0.15;  // of forward, which is a third of the step
+constexpr double kFreeReplays = 0.18;  // of forward, which is a third of the step
 
 // A run of unsaved values is cut at this length, and sooner at a value with several readers: a residual stream.
 constexpr int32_t kLongestUnsavedRun = 16;
@@ -59,7 +59,7 @@ void Keeper::add_op() {
   forward_peak_bytes_ = std::max(forward_peak_bytes_, op.baseline.forward_bytes + ledger_.held_bytes());
   if (aim_.by_baselines) aim_ = {asked_bytes()};
   forget_discarded();
-  shed();
+  take_bargains();
 }
 
 void Keeper::save(ValueId value, OpId by) {
@@ -73,7 +73,7 @@ void Keeper::release(ValueId value) {
   ledger_.release(value);
   review_released(value);
   review_loosened();
-  if (ledger_[value].producer != kNone) shed();
+  if (ledger_[value].producer != kNone) take_bargains();
 }
 
 bool Keeper::is_relied_on(ValueId value) const {
@@ -189,19 +189,12 @@ bool Keeper::may_evict(ValueId value) const {
          (goal_.evict_everything || state.bytes >= std::max<int64_t>(goal_.min_evicted_bytes, 1));
 }
 
-// The evictions that no budget forces.
-void Keeper::shed() {
-  if (goal_.kind == Goal::Kind::kFree) {
-    while (true) {
-      const ValueId value = bargains_.take(ledger_, kFreeReplays * forward_seconds_ - ledger_.owed_seconds());
-      if (value == kNone) break;
-      if (may_evict(value)) try_evict(value);
-    }
-  } else if (goal_.kind == Goal::Kind::kLeast && aim_.bytes == kUnlimited) {
-    // For n values of one size, this holds half the square root of n.
-    const double allowed_bytes = std::sqrt(saved_square_bytes_) / 2;
-    while (static_cast<double>(victims_.bytes()) > allowed_bytes && evict_one()) {
-    }
+void Keeper::take_bargains() {
+  if (goal_.kind != Goal::Kind::kFree) return;
+  while (true) {
+    const ValueId value = bargains_.take(ledger_, kFreeReplays * forward_seconds_ - ledger_.owed_seconds());
+    if (value == kNone) break;
+    if (may_evict(value)) try_evict(value);
   }
   review_loosened();
 }
@@ -214,8 +207,20 @@ int64_t Keeper::live_bytes() const {
 }
 
 bool Keeper::make_room(int64_t incoming_bytes) {
-  if (!aim_.by_baselines) leave_room(incoming_bytes);
+  if (goal_.kind == Goal::Kind::kLeast && aim_.bytes == kUnlimited) {
+    slow_growth(incoming_bytes);
+  } else if (!aim_.by_baselines) {
+    leave_room(incoming_bytes);
+  }
   return goal_.kind != Goal::Kind::kBudget || executor_->live_bytes() <= goal_.budget_bytes - incoming_bytes;
+}
+
+// With no level to keep to, the peak may rise only as far as holding half the square root of n values takes it.
+void Keeper::slow_growth(int64_t incoming_bytes) {
+  const auto allowed_bytes = static_cast<int64_t>(std::sqrt(saved_square_bytes_) / 2);
+  while (victims_.bytes() > allowed_bytes && live_bytes() + incoming_bytes > forward_peak_bytes_) {
+    if (!evict_one()) return;
+  }
 }
 
 void Keeper::leave_room(int64_t incoming_bytes) {

@@ -74,10 +74,11 @@ class Keeper {
   [[nodiscard]] bool is_advised(ValueId value) const;
   [[nodiscard]] bool has_advice(ValueId value) const;
   [[nodiscard]] bool may_evict(ValueId value) const;
-  void shed();
+  void take_bargains();
 
   // Evicting.
   [[nodiscard]] int64_t live_bytes() const;
+  void slow_growth(int64_t incoming_bytes);
   void leave_room(int64_t incoming_bytes);
   void drop_spares(int64_t level_bytes);
   bool evict_one();

@@ -13,11 +13,11 @@ double peak_share(const Forecast& forecast, const Trace& trace) {
   return static_cast<double>(forecast.peak_bytes) / static_cast<double>(plain_peak_bytes(trace));
 }
 
-TEST(FirstStep, WithoutABudgetSavesAThirdForFivePercent) {
+TEST(FirstStep, WithoutABudgetSavesAThirdForSixPercent) {
   for (const auto& [trace, share] : {std::pair{resnet50(), 0.65}, {vit(), 0.66}, {gpt2(), 0.48}}) {
     const Forecast forecast = Simulator(trace).run({});
     EXPECT_LE(peak_share(forecast, trace), share);
-    EXPECT_LE(forecast.replay_seconds, 0.05 * 3 * forward_seconds(trace));
+    EXPECT_LE(forecast.replay_seconds, 0.06 * 3 * forward_seconds(trace));
   }
 }
 
@@ -67,6 +67,12 @@ TEST(FirstStep, AtTheLeastGrowsAsTheSquareRoot) {
     EXPECT_LE(forecast.peak_bytes, static_cast<int64_t>(std::sqrt(length)) * kMiB);
     EXPECT_LE(forecast.replay_seconds, 3 * forward_seconds(trace));
   }
+}
+
+TEST(FirstStep, AtTheLeastEvictsNothingUnderAPeakThatIsPast) {
+  Trace trace = uniform_chain(50);
+  trace.ops[0].baseline.forward_bytes = 50 * kMiB;
+  EXPECT_EQ(Simulator(trace).run({Goal::Kind::kLeast}).replay_seconds, 0);
 }
 
 TEST(FirstStep, TakesLinearWorkHoweverTightTheBudget) {
