@@ -12,6 +12,11 @@
 namespace slimgrad::detail {
 namespace {
 
+// Note [An index outside the window]
+// Where a window holds only minus infinity, some of PyTorch's kernels leave an index that lies outside it, and the
+// gradient follows that index. The CPU's 3-D channels-last kernel forgets the depth, so there we keep its indices. An
+// accelerator's may leave 0, for which the position after the window's last stands.
+
 constexpr int64_t kBytePositions = 256;
 
 std::optional<PoolAxis> make_pool_axis(int64_t input, const PoolOptions& options, size_t d) {
@@ -53,7 +58,26 @@ at::Tensor window_offsets(const Pool& pool, at::Device device) {
   return flat_grid(pool, along).flatten();
 }
 
+std::pair<at::Tensor, at::Tensor> pool_with_indices(const Pool& pool, const at::Tensor& input) {
+  const auto& [kernel, stride, padding, dilation, ceil_mode] = pool.options;
+  const auto max_pool = kernel.size() == 2 ? at::max_pool2d_with_indices : at::max_pool3d_with_indices;
+  const auto [output, indices] = max_pool(input, kernel, stride, padding, dilation, ceil_mode);
+  return {output, indices};
+}
+
+std::pair<at::Tensor, at::Tensor> pool_with_narrow_indices(const Pool& pool, const at::Tensor& input) {
+  const auto [output, indices] = pool_with_indices(pool, input);
+  const bool fits = pool.depth.input * pool.height.input * pool.width.input <= std::numeric_limits<int32_t>::max();
+  return {output, fits ? indices.to(at::kInt) : indices};
+}
+
 }  // namespace
+
+bool has_special_layout(const at::Tensor& volume) {
+  if (volume.dim() != 4) return false;
+  if (volume.suggest_memory_format() != at::MemoryFormat::Contiguous) return true;
+  return !volume.is_contiguous() && volume.detach().unsqueeze(0).is_contiguous(at::MemoryFormat::ChannelsLast3d);
+}
 
 std::optional<Pool> Pool::of(const at::Tensor& input, const PoolOptions& options) {
   const size_t dims = options.kernel.size();
@@ -63,7 +87,7 @@ std::optional<Pool> Pool::of(const at::Tensor& input, const PoolOptions& options
     return std::nullopt;
   }
   Pool pool{options, at::DimVector(input.sizes()), input.suggest_memory_format()};
-  if (rank == dims + 1 && pool.format != at::MemoryFormat::Contiguous) return std::nullopt;
+  if (dims == 3 && has_special_layout(input)) return std::nullopt;
 
   PoolAxis* const axes[] = {&pool.depth, &pool.height, &pool.width};
   for (size_t d = 0; d < dims; ++d) {
@@ -83,22 +107,19 @@ at::DimVector Pool::output_sizes() const {
 }
 
 std::pair<at::Tensor, at::Tensor> pool_maxima(const Pool& pool, const at::Tensor& input) {
-  const bool has_kernel = input.is_cpu() && pool.window_size() <= kBytePositions;
-  return has_kernel ? pool_maxima_cpu(pool, input) : pool_maxima_aten(pool, input);
+  if (!input.is_cpu()) {
+    return pool.window_size() < kBytePositions ? pool_maxima_aten(pool, input) : pool_with_narrow_indices(pool, input);
+  }
+  if (pool.window_size() > kBytePositions) return pool_with_narrow_indices(pool, input);
+  auto result = pool_maxima_cpu(pool, input);
+  // See Note [An index outside the window].
+  const bool may_stray = pool.format == at::MemoryFormat::ChannelsLast3d && result.first.isneginf().any().item<bool>();
+  return may_stray ? pool_with_narrow_indices(pool, input) : result;
 }
 
-// Note [A position outside the window]
-// Where a window holds nothing above minus infinity, an accelerator's kernel may leave its index at 0, wherever the
-// window is. The position after the window's last stands for that.
 std::pair<at::Tensor, at::Tensor> pool_maxima_aten(const Pool& pool, const at::Tensor& input) {
-  const auto& [kernel, stride, padding, dilation, ceil_mode] = pool.options;
-  const auto with_indices = kernel.size() == 2 ? at::max_pool2d_with_indices : at::max_pool3d_with_indices;
-  const auto [output, indices] = with_indices(input, kernel, stride, padding, dilation, ceil_mode);
-  const int64_t outside = pool.window_size();
-  if (outside >= kBytePositions) {
-    const bool fits = pool.depth.input * pool.height.input * pool.width.input <= std::numeric_limits<int32_t>::max();
-    return {output, fits ? indices.to(at::kInt) : indices};
-  }
+  const auto [output, indices] = pool_with_indices(pool, input);
+  const int64_t outside = pool.window_size();  // see Note [An index outside the window]
   const int64_t extent =
       ((pool.depth.span() - 1) * pool.height.input + pool.height.span() - 1) * pool.width.input + pool.width.span();
   const auto bytes = input.options().dtype(at::kByte);
@@ -113,7 +134,7 @@ at::Tensor pool_indices(const Pool& pool, const at::Tensor& positions) {
   if (positions.scalar_type() != at::kByte) return indices;
   indices.copy_(window_offsets(pool, positions.device()).take(indices.clamp_max_(pool.window_size() - 1)));
   indices.add_(window_origins(pool, positions.device()));
-  // See Note [A position outside the window].
+  // See Note [An index outside the window].
   return pool.window_size() < kBytePositions ? indices.masked_fill_(positions == pool.window_size(), 0) : indices;
 }
 

@@ -37,9 +37,13 @@ struct PoolAxis {
   }
 };
 
+/// Whether `volume` is unbatched and channels-last in either sense, for which PyTorch's 3-D pooling has special cases.
+bool has_special_layout(const at::Tensor& volume);
+
 /// A max-pool of one input's shape. A 2-D pool has a depth of 1.
 struct Pool {
-  /// Nothing if PyTorch would refuse the arguments, if the input is empty, or if a window holds only padding.
+  /// Nothing if PyTorch would refuse the arguments, if the input is empty or `has_special_layout`, or if a window holds
+  /// only padding.
   static std::optional<Pool> of(const at::Tensor& input, const PoolOptions& options);
 
   [[nodiscard]] int64_t window_size() const { return depth.kernel * height.kernel * width.kernel; }
@@ -53,11 +57,11 @@ struct Pool {
   PoolAxis width;
 };
 
-/// The maxima and their positions: bytes that count through the window, or for a larger one than a byte can count,
-/// PyTorch's indices in a narrower type.
+/// The maxima and their positions: bytes that count through the window, or where a byte can't tell, PyTorch's
+/// indices in a narrower type.
 std::pair<at::Tensor, at::Tensor> pool_maxima(const Pool& pool, const at::Tensor& input);
 
-/// `pool_maxima` in ATen operators, for any device and window.
+/// `pool_maxima` in ATen operators, for any device and a window of up to 255.
 std::pair<at::Tensor, at::Tensor> pool_maxima_aten(const Pool& pool, const at::Tensor& input);
 
 /// PyTorch's indices for `positions`.

@@ -30,12 +30,12 @@ class MaxPoolBackward final : public BackwardNode {
   variable_list backward(const variable_list& grads) override {
     const at::Tensor& grad = grads[0];
     const at::Tensor positions = saved(0);
-    if (allows_fast_backward(grad) && positions.scalar_type() == at::kByte) {
+    const bool is_3d = pool_.options.kernel.size() == 3;
+    if (allows_fast_backward(grad) && positions.scalar_type() == at::kByte && !(is_3d && has_special_layout(grad))) {
       return {pool_gradient_cpu(pool_, grad, positions)};
     }
     const auto& [kernel, stride, padding, dilation, ceil_mode] = pool_.options;
-    const auto formula =
-        kernel.size() == 2 ? at::max_pool2d_with_indices_backward : at::max_pool3d_with_indices_backward;
+    const auto formula = is_3d ? at::max_pool3d_with_indices_backward : at::max_pool2d_with_indices_backward;
     const at::Tensor indices = pool_indices(pool_, positions);
     return {formula(grad, standing_in_for(0, input_.empty()), kernel, stride, padding, dilation, ceil_mode, indices)};
   }
