@@ -67,7 +67,6 @@ at::Tensor bit_numbers(const at::Tensor& like) {
 
 at::Tensor pack_positive(const at::Tensor& x) {
   if (!is_dense_on_cpu(x)) return pack_positive_aten(x);
-  if (x.scalar_type() == at::kInt) return pack_positive_cpu<int32_t>(x);
   if (x.scalar_type() == at::kByte || x.scalar_type() == at::kBool) return pack_positive_cpu<uint8_t>(x);
   if (!is_kernel_type(x.scalar_type())) return pack_positive_aten(x);
   return SLIMGRAD_DISPATCH(x.scalar_type(), [&] { return pack_positive_cpu<scalar_t>(x); });

@@ -3,15 +3,13 @@
 // PyTorch's dropout multiplies by a tensor of noise. Ours is two operators, so that a tape can keep the bits and replay
 // only the cheap one: `dropout_mask` draws, and `apply_mask` multiplies. On accelerators PyTorch draws other numbers,
 // in a fused kernel; `native_dropout` runs that kernel and packs its mask.
-#include <ATen/Context.h>
-#include <ATen/TensorGeometry.h>
-#include <ATen/TensorUtils.h>
 #include <ATen/ops/native_dropout.h>
 #include <ATen/ops/native_dropout_backward.h>
 #include <ATen/ops/ones.h>
 #include <torch/library.h>
 
 #include "kernels/bits.h"
+#include "kernels/draws.h"
 #include "ops/operations.h"
 #include "ops/operator.h"
 
@@ -19,13 +17,9 @@ namespace slimgrad::detail {
 namespace {
 
 at::Tensor dropout_mask(at::IntArrayRef size, at::IntArrayRef stride, double p, at::ScalarType dtype, at::Device device,
-                        std::optional<at::Generator> generator) {
+                        const std::optional<at::Generator>& generator) {
   const KernelGuard guard;
-  // On the CPU the draws don't depend on the type, so take the one that needs the least memory: MKL draws into
-  // contiguous integers, through a temporary unless the tensor is one already.
-  if (device.is_cpu()) dtype = at::hasMKL() && at::geometry_is_contiguous(size, stride) ? at::kInt : at::kByte;
-  const at::Tensor draws = at::empty_strided(size, stride, at::device(device).dtype(dtype));
-  return pack_positive(draws.bernoulli_(1 - p, std::move(generator)));
+  return draw_bits({at::DimVector(size), at::DimVector(stride), at::device(device).dtype(dtype)}, 1 - p, generator);
 }
 
 // What PyTorch's noise holds for an element that stays, rounded as it is there.

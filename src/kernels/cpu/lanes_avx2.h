@@ -30,9 +30,6 @@ struct Lanes {
     const __m256i words = _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(x)));
     return _mm256_castsi256_ps(_mm256_slli_epi32(words, 16));
   }
-  SLIMGRAD_AVX2 static Vector load(const int32_t* x) {
-    return _mm256_cvtepi32_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(x)));
-  }
   SLIMGRAD_AVX2 static Vector load(const uint8_t* x) {
     return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(x)));
   }

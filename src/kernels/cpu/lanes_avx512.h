@@ -22,7 +22,6 @@ struct Lanes {
   SLIMGRAD_AVX512 static Vector load(const c10::BFloat16* x) {
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_epi16(x)), 16));
   }
-  SLIMGRAD_AVX512 static Vector load(const int32_t* x) { return _mm512_cvtepi32_ps(_mm512_loadu_epi32(x)); }
   SLIMGRAD_AVX512 static Vector load(const uint8_t* x) {
     return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_epi8(x)));
   }

@@ -68,7 +68,6 @@ template Loops<float> loops(Simd);
 template Loops<double> loops(Simd);
 template Loops<c10::BFloat16> loops(Simd);
 template Loops<c10::Half> loops(Simd);
-template Loops<int32_t> loops(Simd);
 template Loops<uint8_t> loops(Simd);
 
 }  // namespace slimgrad::detail::cpu

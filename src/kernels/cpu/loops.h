@@ -38,7 +38,7 @@ struct Loops {
   void (*window_max)(const T* x, std::span<const Tap> taps, T* y, uint8_t* positions, int64_t count);
 };
 
-/// For float, double, c10::BFloat16 and c10::Half. For int32_t and uint8_t there is only `pack_positive`.
+/// For float, double, c10::BFloat16 and c10::Half. For uint8_t there is only `pack_positive`.
 template <typename T>
 Loops<T> loops(Simd level = simd_level());
 
