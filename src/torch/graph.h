@@ -1,0 +1,64 @@
+// Walking and rewiring autograd's graph.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+#include <torch/csrc/autograd/edge.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace slimgrad::detail {
+
+using GraphNode = torch::autograd::Node;
+using GraphEdge = torch::autograd::Edge;
+
+/// Where the gradient of `tensor` goes. Not valid if it needs none.
+GraphEdge gradient_edge_of(const at::Tensor& tensor);
+
+/// Tells the nodes that were made after its construction from those made before.
+class GraphMark {
+ public:
+  GraphMark();
+
+  /// Sequence numbers say nothing of other threads' nodes, which count as new. So does the cast of a leaf, which
+  /// autocast may have had in its cache.
+  [[nodiscard]] bool is_new(const GraphNode& node) const;
+
+ private:
+  uint64_t sequence_nr_;
+  uint64_t thread_id_;
+};
+
+/// The nodes that `roots` reach through nodes for which `enter` holds, each after all that it reaches.
+std::vector<GraphNode*> nodes_behind(c10::ArrayRef<GraphEdge> roots, c10::function_ref<bool(const GraphNode&)> enter);
+
+/// Sends the gradient that leaves `node` at `index` to `edge`. If that isn't valid, the gradient isn't computed.
+void redirect(GraphNode& node, size_t index, const GraphEdge& edge);
+
+/// `callback(results, arguments)` runs each time that `node` has.
+void after_node(GraphNode& node, std::function<void(at::TensorList, at::TensorList)> callback);
+
+/// A dead end for the gradient of one tensor.
+class GradientSink final : public GraphNode {
+ public:
+  GradientSink(const at::Tensor& like, bool keeps_gradient);
+  [[nodiscard]] std::string name() const override { return "slimgrad::GradientSink"; }
+
+  /// What arrived last, if it is kept.
+  at::Tensor take_gradient() { return std::move(gradient_); }
+
+ private:
+  torch::autograd::variable_list apply(torch::autograd::variable_list&& gradients) override;
+
+  bool keeps_gradient_;
+  at::Tensor gradient_;
+};
+
+/// Makes a tensor without history need a gradient, which goes nowhere. Unlike a leaf, it may be written in place.
+void attach_sink(const at::Tensor& tensor);
+
+}  // namespace slimgrad::detail
