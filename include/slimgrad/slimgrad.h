@@ -2,6 +2,8 @@
 #pragma once
 #include <slimgrad/functional.h>
 
+#include "slimgrad/checkpoint.h"
+#include "slimgrad/checkpointed_layer.h"
 #include "slimgrad/device.h"
 #include "slimgrad/layers.h"
 #include "slimgrad/modules.h"

@@ -1,0 +1,298 @@
+#include "checkpoint/region.h"
+
+#include <ATen/Context.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+#include <exception>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include "checkpoint/watcher.h"
+#include "torch/view.h"
+
+namespace slimgrad::detail {
+namespace {
+
+c10::DeviceType main_device_type(at::TensorList tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.is_cpu() && !tensor.is_meta()) return tensor.device().type();
+  }
+  return c10::kCPU;
+}
+
+// Up front, because the function may seed them, or draw from them, without calling an operator.
+void record_default_generators(Journal& journal, at::TensorList inputs) {
+  journal.record_generator(at::globalContext().defaultGenerator(c10::kCPU));
+  for (const at::Tensor& input : inputs) {
+    if (!input.is_cpu() && !input.is_meta())
+      journal.record_generator(at::globalContext().defaultGenerator(input.device()));
+  }
+}
+
+void check_not_freed(const at::Tensor& tensor) {
+  TORCH_CHECK(!is_freed(tensor), "slimgrad.checkpoint: backward needs a ", tensor.scalar_type(), " tensor of sizes ",
+              tensor.sizes(),
+              " whose storage was freed after forward. Refill it before the gradient reaches the checkpointed "
+              "function, or in a forward pre-hook inside it.");
+}
+
+bool is_backward_running() {
+  return torch::autograd::get_current_graph_task_id() != -1;
+}
+
+}  // namespace
+
+struct Region::Slot final : SavedTensor, std::enable_shared_from_this<Slot> {
+  Slot(std::shared_ptr<Region> owner, const at::Tensor& tensor, Fingerprint slot_key, std::string saved_by)
+      : region(std::move(owner)),
+        key(slot_key),
+        saver(std::move(saved_by)),
+        version(tensor),
+        value(tensor.tensor_data()) {}
+
+  at::Tensor unpack() override { return region->unpack(*this); }
+
+  std::shared_ptr<Region> region;
+  Fingerprint key;
+  std::string saver;
+  VersionCheck version;
+  at::Tensor value;  // set until the first run ends, since the function may take a gradient itself
+};
+
+class Region::FirstRun final : public Watcher {
+ public:
+  explicit FirstRun(Region& region) : Watcher(region.fingerprints_), region_(region) {}
+
+  void run(at::TensorList inputs, c10::function_ref<void()> function) {
+    for (const at::Tensor& input : inputs) region_.fingerprints_.add_input(input);
+    record_default_generators(region_.journal_, inputs);
+    watch(function);  // if it throws, what it saved stays kept
+    if (region_.slots_.empty() && !region_.options_.counters) return;
+
+    const int64_t plain_bytes = saved_activation_bytes();
+    region_.release_values();
+    region_.may_stop_early_ = has_skippable_tail();
+    region_.journal_.forget_dead();
+    region_.fingerprints_.forget_dead();
+    for (const c10::Storage& storage : region_.fingerprints_.storages()) {
+      if (storage.sym_nbytes() == 0) region_.freed_.push_back(storage.unsafeGetStorageImpl());
+    }
+    region_.inputs_.store(region_.options_.cpu_offload);
+    if (const auto& counters = region_.options_.counters) {
+      region_.held_ = true;
+      ++counters->held;
+      counters->last_saved_bytes = std::max<int64_t>(0, plain_bytes - region_.inputs_.kept_bytes());
+    }
+  }
+
+ private:
+  std::shared_ptr<SavedTensor> save(const at::Tensor& tensor, Fingerprint key) override {
+    auto slot = std::make_shared<Slot>(region_.shared_from_this(), tensor, key, saver());
+    region_.slots_.push_back(slot);
+    return slot;
+  }
+
+  void before_write(const at::Tensor& tensor) override {
+    if (!region_.fingerprints_.is_captured(tensor)) return region_.inputs_.protect(tensor);
+    region_.journal_.record_version(tensor);
+    // Compiled code allocates out of our sight, and passes its buffers as `out=`. What nobody read needs no copy.
+    if (region_.fingerprints_.was_read(tensor)) region_.journal_.record_contents(tensor);
+  }
+
+  void before_draw(const at::Generator& generator) override { region_.journal_.record_generator(generator); }
+
+  // Weights and other captured tensors don't count: they are there whether or not autograd saves them.
+  [[nodiscard]] int64_t saved_activation_bytes() const {
+    int64_t bytes = 0;
+    std::unordered_set<const void*> counted;
+    for (const auto& slot : region_.live_slots()) {
+      if (!is_plain(slot->value) || region_.fingerprints_.is_captured(slot->value)) continue;
+      if (counted.insert(memory_id(slot->value)).second) bytes += bytes_of(slot->value.storage());
+    }
+    return bytes;
+  }
+
+  Region& region_;
+};
+
+class Region::SecondRun final : public Watcher {
+ public:
+  SecondRun(Region& region, Fingerprints& fingerprints)
+      : Watcher(fingerprints), region_(region), fingerprints_(fingerprints) {
+    for (auto& slot : region.live_slots()) {
+      if (!slot->value.defined()) missing_.emplace(slot->key, std::move(slot));
+    }
+  }
+
+  void run(const std::vector<at::Tensor>& inputs, bool rewind_tensors) {
+    for (const at::Tensor& input : inputs) fingerprints_.add_input(input);
+    const auto restore = c10::make_scope_exit([this] {
+      present_.rewind_generators(nullptr);
+      present_.rewind_tensors(nullptr);
+    });
+    record_storages();
+    region_.journal_.rewind_generators(&present_);
+    if (rewind_tensors) region_.journal_.rewind_tensors(&present_);
+    try {
+      watch([&] { region_.again_(inputs); });
+    } catch (const std::exception&) {
+      if (!has_stopped()) throw;  // on its way through user code, the stop may have become any exception
+    }
+  }
+
+ private:
+  void record_storages() {
+    for (const c10::Storage& storage : region_.fingerprints_.storages()) {
+      const void* id = storage.unsafeGetStorageImpl();
+      if (storage.sym_nbytes() == 0) {
+        empty_.insert(id);
+      } else if (std::ranges::find(region_.freed_, id) != region_.freed_.end()) {
+        present_.record_allocation(storage);  // a hook has refilled it for backward, and the function frees it
+      }
+    }
+  }
+
+  std::shared_ptr<SavedTensor> save(const at::Tensor& tensor, Fingerprint key) override {
+    if (const auto found = missing_.find(key); found != missing_.end()) {
+      found->second->value = tensor.tensor_data();
+      missing_.erase(found);
+      if (missing_.empty() && region_.may_stop_early_) stop();
+    }
+    return keep_saved(tensor);
+  }
+
+  void before_read(const at::Tensor& tensor) override { check_not_freed(tensor); }
+
+  // A tensor that the first run never met may be this run's own, made out of our sight, and must keep what it is given.
+  // So must a storage that the function refills.
+  void before_write(const at::Tensor& tensor) override {
+    if (!region_.fingerprints_.knows(tensor)) return;
+    present_.record_version(tensor);
+    present_.record_history(tensor);
+    if (!empty_.contains(memory_id(tensor))) present_.record_contents(tensor);
+  }
+
+  void before_draw(const at::Generator& generator) override { present_.record_generator(generator); }
+
+  Region& region_;
+  Fingerprints& fingerprints_;
+  Journal present_;  // how things stood when this run began
+  std::unordered_map<Fingerprint, std::shared_ptr<Slot>> missing_;
+  std::unordered_set<const void*> empty_;
+};
+
+std::shared_ptr<Region> Region::run(at::TensorList inputs, c10::function_ref<void()> first, Rerun again,
+                                    RegionOptions options) {
+  // Tangents are gone by the time of backward, so a second run couldn't give back what their graph saves.
+  if (!c10::GradMode::is_enabled() || !saved_tensor_hooks_allowed() || is_transformed() || is_traced() ||
+      has_dual_level()) {
+    first();
+    return nullptr;
+  }
+  auto region = std::make_shared<Region>(inputs, std::move(again), std::move(options));
+  FirstRun(*region).run(inputs, first);
+  return region;
+}
+
+Region::Region(at::TensorList inputs, Rerun again, RegionOptions options)
+    : again_(std::move(again)), options_(std::move(options)), inputs_(inputs), state_(main_device_type(inputs)) {}
+
+Region::~Region() {
+  if (held_) --options_.counters->held;
+}
+
+bool Region::is_empty() const {
+  return std::ranges::all_of(slots_, [](const auto& slot) { return slot.expired(); });
+}
+
+std::vector<std::shared_ptr<Region::Slot>> Region::live_slots() const {
+  std::vector<std::shared_ptr<Slot>> slots;
+  for (const auto& weak : slots_) {
+    if (auto slot = weak.lock()) slots.push_back(std::move(slot));
+  }
+  return slots;
+}
+
+void Region::recompute(bool rewind_tensors) {
+  const std::scoped_lock lock(mutex_);
+  TORCH_CHECK(!running_,
+              "slimgrad.checkpoint: the second run of the function takes a gradient through the graph of the first. "
+              "Detach the tensors that the function keeps from one call to the next.");
+  running_ = true;
+  const auto finish = c10::make_scope_exit([this] { running_ = false; });
+  const ForwardState::Guard state(state_);
+  const std::vector<at::Tensor> inputs = inputs_.load();
+  const RecomputingGuard recomputing;
+  Fingerprints fingerprints(&fingerprints_);
+  SecondRun(*this, fingerprints).run(inputs, rewind_tensors);
+  if (options_.counters) ++options_.counters->recomputed;
+}
+
+at::Tensor Region::unpack(Slot& slot) {
+  slot.version.enforce();
+  const std::scoped_lock lock(mutex_);
+  const bool was_missing = !slot.value.defined();
+  if (was_missing) refill(slot);
+  at::Tensor value = slot.value;
+  check_not_freed(value);
+  if (recomputed_ && is_backward_running()) {
+    release_after_reading(slot);
+  } else if (was_missing) {
+    release_values();
+  }
+  return value;
+}
+
+void Region::refill(const Slot& needed) {
+  recomputed_ = true;
+  if (is_backward_running()) {  // for the slots that this backward doesn't reach
+    torch::autograd::Engine::get_default_engine().queue_callback([weak = weak_from_this()] {
+      if (const auto region = weak.lock()) region->release_values();
+    });
+  }
+  recompute();
+  // A function that updates a buffer only when it isn't recomputing expects to find it updated.
+  if (!needed.value.defined() && journal_.has_tensors()) recompute(/*rewind_tensors=*/false);
+  if (needed.value.defined()) return;
+
+  release_values();
+  for (const auto& slot : live_slots()) slot->version.enforce();
+  TORCH_CHECK(false,
+              "slimgrad.checkpoint: mismatch between the two runs of the function: the second didn't recompute the "
+              "tensor that ",
+              needed.saver,
+              " saved in the first. Something that it reads differs since forward: a tensor changed in place or "
+              "replaced, a flag such as `training` or `requires_grad`, a cache that it appends to, or random numbers "
+              "from outside PyTorch. Pass that as an argument, or leave it unchanged until backward is over.");
+}
+
+// A node releases its slots once it has run, unless the graph is retained. Then they are emptied when the next node
+// starts to read, and no sooner: a custom function may read its saved tensors twice.
+void Region::release_after_reading(Slot& slot) {
+  if (!torch::autograd::get_current_graph_task_keep_graph()) return;
+  const GraphNode* reader = torch::autograd::get_current_node().get();
+  if (std::exchange(reader_, reader) != reader) {
+    for (const auto& weak : std::exchange(read_, {})) {
+      if (const auto earlier = weak.lock()) earlier->value.reset();
+    }
+  }
+  read_.push_back(slot.weak_from_this());
+}
+
+void Region::release_values() {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& slot : live_slots()) slot->value.reset();
+  read_.clear();
+}
+
+void run_checkpointed(at::TensorList inputs, c10::function_ref<void()> first, Rerun again) {
+  Region::run(inputs, first, std::move(again), {});
+}
+
+}  // namespace slimgrad::detail

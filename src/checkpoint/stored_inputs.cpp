@@ -1,0 +1,102 @@
+#include "checkpoint/stored_inputs.h"
+
+#include <algorithm>
+#include <limits>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "checkpoint/fingerprints.h"
+#include "torch/graph.h"
+#include "torch/kernel_state.h"
+#include "torch/view.h"
+
+namespace slimgrad::detail {
+namespace {
+
+// Replaces tensors that share memory with copies that share theirs. Strides and alignment stay: kernels depend on them.
+void copy_together(const std::vector<at::Tensor*>& tensors) {
+  constexpr int64_t kAlignment = 64;
+  const OwnOperatorsGuard unseen;
+  if (!std::ranges::all_of(tensors,
+                           [](const at::Tensor* tensor) { return is_plain(*tensor) && tensor->numel() > 0; })) {
+    for (at::Tensor* tensor : tensors) *tensor = tensor->detach().clone();
+    return;
+  }
+  int64_t begin = std::numeric_limits<int64_t>::max();
+  int64_t end = 0;
+  for (const at::Tensor* tensor : tensors) {
+    const View view(*tensor);
+    begin = std::min(begin, view.begin_byte() / kAlignment * kAlignment);
+    end = std::max(end, view.begin_byte() + view.span_bytes());
+  }
+  const c10::Storage copy = copy_storage(tensors.front()->storage(), begin, end - begin);
+  for (at::Tensor* tensor : tensors) *tensor = View(*tensor).shifted(begin).of(copy);
+}
+
+at::Tensor moved_without_history(const at::Tensor& tensor, c10::Device device) {
+  const OwnOperatorsGuard unseen;
+  return tensor.detach().to(device);
+}
+
+}  // namespace
+
+StoredInputs::StoredInputs(at::TensorList tensors) {
+  std::unordered_map<const c10::TensorImpl*, size_t> seen;
+  for (const at::Tensor& tensor : tensors) {
+    const auto [position, is_new] = seen.try_emplace(tensor.unsafeGetTensorImpl(), inputs_.size());
+    if (is_new) inputs_.push_back({tensor, VersionCheck(tensor), tensor.device(), tensor.requires_grad()});
+    positions_.push_back(position->second);
+  }
+}
+
+void StoredInputs::protect(const at::Tensor& written) {
+  std::vector<at::Tensor*> sharing;
+  for (Input& input : inputs_) {
+    if (memory_id(input.tensor) != memory_id(written)) continue;
+    input.written = true;
+    sharing.push_back(&input.tensor);
+  }
+  if (!sharing.empty()) copy_together(sharing);
+}
+
+void StoredInputs::store(bool cpu_offload) {
+  std::unordered_set<const void*> counted;
+  for (Input& input : inputs_) {
+    input.offloaded = cpu_offload && !input.device.is_cpu() && !input.device.is_meta();
+    if (input.offloaded) {
+      input.tensor = moved_without_history(input.tensor, c10::kCPU);
+    } else if (is_plain(input.tensor) && counted.insert(memory_id(input.tensor)).second) {
+      kept_bytes_ += bytes_of(input.tensor.storage());
+    }
+    if (input.tensor.is_inference()) continue;
+    input.saved = torch::autograd::SavedVariable(input.tensor, /*is_output=*/false);
+    input.tensor.reset();
+  }
+}
+
+std::vector<at::Tensor> StoredInputs::load() const {
+  std::vector<at::Tensor> tensors(inputs_.size());
+  std::unordered_map<const void*, std::vector<at::Tensor*>> written;
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    const Input& input = inputs_[i];
+    TORCH_CHECK(input.written || input.offloaded || input.version.passes(),
+                "slimgrad.checkpoint: one of the variables needed for gradient computation has been modified by an "
+                "inplace operation: tensor argument ",
+                std::ranges::find(positions_, i) - positions_.begin(),
+                ", from which the function must run again. Write `x = x + f(x)` for `x += f(x)`, or pass a clone.");
+    tensors[i] = input.tensor.defined() ? input.tensor : input.saved.unpack();
+    if (input.offloaded) tensors[i] = moved_without_history(tensors[i], input.device);
+    if (input.written) written[memory_id(tensors[i])].push_back(&tensors[i]);
+  }
+  for (const auto& [id, sharing] : written) copy_together(sharing);
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    if (inputs_[i].requires_grad && (inputs_[i].written || inputs_[i].offloaded)) attach_sink(tensors[i]);
+  }
+
+  std::vector<at::Tensor> arguments;
+  arguments.reserve(positions_.size());
+  for (const size_t position : positions_) arguments.push_back(tensors[position]);
+  return arguments;
+}
+
+}  // namespace slimgrad::detail
