@@ -17,5 +17,6 @@ PYBIND11_MODULE(_C, module) {
   install_hook_stack();
   bind_functional(module);
   bind_scope(module);
+  bind_checkpoint(module);
   bind_modules(module);
 }

@@ -4,9 +4,16 @@ from . import _native  # noqa: F401  (first: it checks the build)
 
 # isort: split
 from . import accumulators, callbacks, device, iterations, nn, steps
-from . import accumulators, callbacks, device, iterations, steps
 from ._scope import BudgetError, Scope, ScopeStats, keep, paused
 from ._slim import scope_of, slim, unslim
+from .checkpointed_layer import (
+    CheckpointConfig,
+    CheckpointedLayer,
+    CheckpointedSequential,
+    CheckpointStats,
+    CheckpointStrategy,
+)
+from .checkpointing import checkpoint, checkpoint_sequential, is_recomputing
 from .initialization import skip_init
 from .modules import AutoDeviceModule, get_module_device, get_module_dtype
 from .nn import convert_to_memory_saving
@@ -17,19 +24,27 @@ __all__: list[str] = [
     "Accumulator",
     "AutoDeviceModule",
     "BudgetError",
+    "CheckpointConfig",
+    "CheckpointStats",
+    "CheckpointStrategy",
+    "CheckpointedLayer",
+    "CheckpointedSequential",
     "Operation",
     "Scope",
     "ScopeStats",
     "Select",
     "accumulators",
     "callbacks",
+    "checkpoint",
+    "checkpoint_sequential",
     "convert_to_memory_saving",
     "device",
     "get_module_device",
     "get_module_dtype",
+    "is_recomputing",
     "iterations",
-    "nn",
     "keep",
+    "nn",
     "paused",
     "promote_dtype",
     "scope_of",

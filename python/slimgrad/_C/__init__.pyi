@@ -1,3 +1,4 @@
+from . import checkpoint as checkpoint
 from . import functional as functional
 from . import modules as modules
 from . import scope as scope

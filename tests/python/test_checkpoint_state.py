@@ -1,0 +1,352 @@
+"""What the second run of a checkpointed function sees, what it leaves, and what happens if it differs."""
+
+import random
+
+import numpy
+import pytest
+import torch
+from checkpoint_support import assert_as_plain, both_modes, leaf, mlp
+from support import same_bits
+from torch import nn
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from slimgrad import checkpoint, is_recomputing
+
+MISMATCH = r"slimgrad\.checkpoint: mismatch between the two runs"
+
+
+class Counting(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+        self.register_buffer("count", torch.ones(()))
+
+    def forward(self, x):
+        if self.how == "assigned":
+            self.count = self.count + 1
+        elif self.how == "data":
+            self.count.data.add_(1)
+        elif self.how == "in place" or not is_recomputing():
+            self.count += 1
+        return (x * self.count.clone()).sin()
+
+
+STATEFUL = {
+    "batch norm": lambda: nn.BatchNorm1d(4),
+    "cumulative batch norm": lambda: nn.BatchNorm1d(4, momentum=None),
+    "instance norm": lambda: nn.InstanceNorm1d(4, affine=True, track_running_stats=True),
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(5, 5)),
+    "spectral norm by hook": lambda: nn.utils.spectral_norm(nn.Linear(5, 5)),
+    "fake quantisation": lambda: torch.ao.quantization.FusedMovingAvgObsFakeQuantize(),
+    "counter in place": lambda: Counting("in place"),
+    "counter through data": lambda: Counting("data"),
+    "counter assigned": lambda: Counting("assigned"),
+}
+
+
+@both_modes
+@pytest.mark.parametrize("make", STATEFUL.values(), ids=STATEFUL)
+def test_buffers_move_once(reentrant, make):
+    def program(wrap):
+        module, x = make(), leaf(3, 4, 5)
+        f = wrap(lambda x: module(module(x).sin()).cos())
+        y = module(f(f(x)))
+        first = torch.autograd.grad(y.sum(), x, retain_graph=True)[0]
+        return [y, first, torch.autograd.grad(y.square().sum(), x)[0]], [module]
+
+    assert_as_plain(program, reentrant)
+
+
+@both_modes
+def test_a_buffer_that_the_function_updates_only_once(reentrant):
+    def program(wrap):
+        module, x = Counting("unless recomputing"), leaf(3)
+        wrap(module)(x).sum().backward()
+        return [x.grad], [module]
+
+    assert_as_plain(program, reentrant)
+
+
+@both_modes
+def test_a_saved_buffer_keeps_its_version(reentrant):
+    def program(wrap):
+        count, x = torch.ones(()), leaf(3)
+        y = wrap(lambda x: (x * count.add_(1)).sin())(x * 1)
+        (y * count).sum().backward(retain_graph=True)
+        (y * count).sum().backward()
+        return [x.grad, count, torch.tensor(count._version)], []
+
+    assert_as_plain(program, reentrant)
+
+
+def test_a_captured_sum_keeps_its_history():
+    def program(wrap):
+        total, x = torch.zeros(()), leaf(3)
+
+        def f(x):
+            total.add_(x.square().sum())
+            return x.sin().cos()
+
+        wrap(f)(x).sum().backward(retain_graph=True)
+        total.backward()
+        return [x.grad, total], []
+
+    assert_as_plain(program, reentrant=False)
+
+
+@both_modes
+def test_a_list_argument_grows_once(reentrant):
+    def attend(x, cache):
+        cache.append(x.sin())
+        return torch.cat(cache).softmax(0).square()
+
+    def program(wrap):
+        cache, x = [], leaf(3)
+        (wrap(attend)(x, cache).sum() + wrap(attend)(x * 2, cache).sum()).backward()
+        return [x.grad, *cache], []
+
+    assert_as_plain(program, reentrant)
+
+
+@both_modes
+@pytest.mark.parametrize("width", [4, 600])  # large weights are told apart by more than their contents
+@pytest.mark.parametrize("change", ["selector", "scalar", "bias", "data", "numpy", "eval", "cache", "random", "filled"])
+def test_a_second_run_that_differs_is_an_error(reentrant, width, change):
+    layers, dropout, cache = [nn.Linear(width, width) for _ in range(2)], nn.Dropout(), []
+    settings = {"layer": 0, "scale": 2.0}
+
+    def f(x):
+        h = dropout(layers[settings["layer"]](x) * settings["scale"])
+        if change == "cache":
+            cache.append(h)
+            h = torch.cat(cache)
+        elif change == "random":
+            h = h + torch.tensor([random.random()])
+        elif change == "filled":
+            noise = torch.empty(width, dtype=torch.float64)
+            numpy.random.default_rng().random(out=noise.numpy())
+            h = h + noise
+        return h.sin()
+
+    y = checkpoint(f, reentrant)(leaf(3, width))
+    with torch.no_grad():
+        {
+            "selector": lambda: settings.update(layer=1),
+            "scalar": lambda: settings.update(scale=3.0),
+            "bias": lambda: layers[0].bias.add_(1),
+            "data": lambda: layers[0].bias.data[-1].add_(1),
+            "numpy": lambda: layers[0].bias.detach().numpy().fill(0),
+            "eval": dropout.eval,
+        }.get(change, lambda: None)()
+    with pytest.raises(RuntimeError, match=MISMATCH + ".*aten::sin"):
+        y.sum().backward()
+
+
+def test_one_changed_element_of_a_large_table_is_an_error():
+    table = torch.randn(1 << 20)
+    y = checkpoint(lambda x: (x + table).sin())(leaf(1))
+    table[2000] += 1
+    with pytest.raises(RuntimeError, match=MISMATCH):
+        y.sum().backward()
+
+
+@both_modes
+def test_harmless_differences_are_allowed(reentrant):
+    def program(wrap):
+        lazy, tables, log, x = nn.LazyLinear(4), {}, [], leaf(3, 4)
+
+        def f(x):
+            if "angles" not in tables:
+                tables["angles"] = torch.arange(4.0).cos()
+            h = lazy(x * tables["angles"]) * torch.tensor([1.0, 2.0, 3.0, 4.0]).mul_(2)
+            if not is_recomputing():
+                log.append(h.norm())
+            return h.sin()
+
+        wrap(f)(x).sum().backward()
+        return [x.grad, *log], [lazy]
+
+    assert_as_plain(program, reentrant)
+
+
+@both_modes
+@pytest.mark.parametrize("p", [0.0, 0.1, 0.13, 1.0])
+def test_random_numbers(reentrant, p):
+    def program(wrap):
+        private, x = torch.Generator().manual_seed(1), leaf(100)
+
+        def f(x):
+            noise = torch.randn(100, generator=private) * torch.rand(100, generator=torch.Generator().manual_seed(2))
+            return (functional.dropout(x, p) * noise + torch.empty(100).normal_(generator=private)).sin()
+
+        y = wrap(f)(wrap(f)(x))
+        between = torch.rand(3) + torch.rand(3, generator=private)
+        y.sum().backward()
+        return [y, between, x.grad, private.get_state()], []
+
+    assert_as_plain(program, reentrant)
+
+
+@both_modes
+def test_batched_gradients_through_dropout(reentrant):
+    def program(wrap):
+        x = leaf(5)
+        y = wrap(lambda x: functional.dropout(x).sin())(x)
+        batched = torch.autograd.grad(y, x, torch.eye(5), retain_graph=True, is_grads_batched=True)[0]
+        return [batched, torch.vmap(lambda row: torch.autograd.grad(y, x, row)[0])(torch.eye(5))], []
+
+    assert_as_plain(program, reentrant)
+
+
+def test_the_dropout_of_a_cudnn_rnn_is_refused():
+    def rnn(x):
+        return torch._cudnn_rnn(x, [x], 4, None, x, None, 2, 1, 0, 2, False, 0.5, True, False, [], None)
+
+    with pytest.raises(RuntimeError, match=r"_cudnn_rnn with dropout=0\.5 can't draw the same mask twice"):
+        checkpoint(rnn)(leaf(1))
+
+
+@both_modes
+@pytest.mark.parametrize("elements", [10, 1 << 17])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_rrelu_as_the_last_operator(reentrant, elements, inplace):
+    def program(wrap):
+        x = leaf(elements)
+        wrap(lambda x: functional.rrelu(x.sin(), training=True, inplace=inplace))(x).sum().backward()
+        return [x.grad], []
+
+    assert_as_plain(program, reentrant)
+
+
+@both_modes
+@pytest.mark.parametrize("cache", ["cold", "warm", "warmed without grad", "off"])
+@pytest.mark.parametrize("backward_inside", [False, True])
+def test_autocast(reentrant, cache, backward_inside):
+    def program(wrap):
+        block, x = mlp(), leaf(16, 8)
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=cache != "off"):
+            if cache.startswith("warm"):
+                with torch.set_grad_enabled(cache == "warm"):
+                    block(x)
+            f = wrap(lambda x: block(x) + block(x).sin())
+            loss = f(f(x).float()).float().square().sum()
+            if backward_inside:
+                loss.backward()
+        if not backward_inside:
+            loss.backward()
+        assert not torch.is_autocast_enabled("cpu")
+        return [loss, x.grad], [block]
+
+    assert_as_plain(program, reentrant)
+
+
+def test_reentrant_leaves_a_cached_cast_to_the_code_outside():
+    layer = nn.Linear(4, 4)
+    with torch.autocast("cpu"):
+        y = layer(checkpoint(layer, reentrant=True)(leaf(3, 4)))
+    y.sum().backward()
+    assert layer.weight.grad is not None
+
+
+@both_modes
+def test_settings_that_change_before_backward(reentrant):
+    def program(wrap):
+        x = leaf(1, 2, 4, 8)
+        with sdpa_kernel(SDPBackend.MATH), torch.autocast("cpu", torch.float16):
+            y = wrap(lambda x: functional.scaled_dot_product_attention(x, x, x * torch.rand(8)))(x)
+        torch.set_default_dtype(torch.float64)
+        try:
+            with torch.device("meta"):
+                y.backward(torch.ones_like(y))
+            assert torch.get_default_dtype() == torch.float64
+        finally:
+            torch.set_default_dtype(torch.float32)
+        return [x.grad], []
+
+    assert_as_plain(program, reentrant)
+
+
+@both_modes
+def test_a_router_with_a_near_tie(reentrant):
+    def program(wrap):
+        router, experts, x = nn.Linear(8, 4), nn.ModuleList(nn.Linear(8, 8) for _ in range(4)), leaf(32, 8)
+        with torch.no_grad():
+            router.weight[1:] = router.weight[0] + 1e-3 * torch.randn(3, 8)
+            router.bias.zero_()
+
+        def mixture(x):
+            weights, choices = router(x).softmax(-1).topk(2)
+            y = torch.zeros_like(x)
+            for index in choices.unique().tolist():
+                rows, ranks = torch.where(choices == index)
+                y.index_add_(0, rows, (experts[index](x[rows]) * weights[rows, ranks, None]).float())
+            return y
+
+        with torch.autocast("cpu"):
+            y = wrap(mixture)(x)
+        y.square().sum().backward()
+        return [y, x.grad], [router, experts]
+
+    assert_as_plain(program, reentrant)
+
+
+def shard(layer, refill_in_forward):
+    """Frees the weight after forward and refills it before backward, as FSDP does."""
+    weight, values = layer.weight.data, layer.weight.detach().clone()
+
+    def refill(*_):
+        if weight.untyped_storage().nbytes() == 0:
+            weight.untyped_storage().resize_(values.nbytes)
+            weight.copy_(values)
+
+    def free(_module, _inputs, output):
+        weight.untyped_storage().resize_(0)
+        output.register_hook(refill)
+
+    if refill_in_forward:
+        weight.untyped_storage().resize_(0)
+        layer.register_forward_pre_hook(refill)
+    layer.register_forward_hook(free)
+
+
+@both_modes
+@pytest.mark.parametrize("rows", [3, 20000])
+@pytest.mark.parametrize("whole_block", [False, True])
+def test_weights_that_are_freed_between_forward_and_backward(reentrant, rows, whole_block):
+    def program(wrap):
+        block, x = mlp(), leaf(rows, 8)
+        shard(block[0], refill_in_forward=whole_block)
+        shard(block[2], refill_in_forward=whole_block)
+        y = wrap(block)(x) if whole_block else wrap(block[2])(wrap(block[0])(x).tanh())
+        y.square().sum().backward()
+        return [x.grad], [block]
+
+    assert_as_plain(program, reentrant)
+
+
+@both_modes
+def test_a_weight_that_stays_freed_is_an_error(reentrant):
+    layer = nn.Linear(4, 4)
+    y = checkpoint(lambda x: layer(x).sin(), reentrant)(leaf(3, 4))
+    layer.weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=r"sizes \[4, 4\] whose storage was freed"):
+        y.sum().backward()
+
+
+def test_a_second_run_that_raises_leaves_no_trace():
+    norm = nn.BatchNorm1d(4)
+
+    def f(x):
+        y = functional.dropout(norm(x))
+        if is_recomputing():
+            raise KeyError("second run")
+        return y.sin()
+
+    y = checkpoint(f)(leaf(3, 4))
+    norm(torch.rand(3, 4))
+    before = [torch.get_rng_state(), *(buffer.clone() for buffer in norm.buffers())]
+    with pytest.raises(KeyError, match="second run"):
+        y.sum().backward()
+    assert all(map(same_bits, before, [torch.get_rng_state(), *norm.buffers()]))
+    assert not is_recomputing()
