@@ -89,7 +89,9 @@ void add_all() {
   constexpr int64_t kTokens = 1024;
   constexpr int64_t kVocabulary = 50257;  // GPT-2's
   const at::Tensor target = torch::randint(kVocabulary, {kTokens}, at::kLong);
-  COMPARE("cross_entropy/float32", torch::randn({kTokens, kVocabulary}), cross_entropy(x, target));
+  const at::Tensor logits = torch::randn({kTokens, kVocabulary});
+  COMPARE("cross_entropy/float32/held_logits", logits, cross_entropy(x, target));
+  COMPARE("cross_entropy/float32/copied_logits", logits, cross_entropy(x.clone(), target));  // which can be overwritten
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 // reads of it: each target's log-probability and, for label smoothing, the sum over the classes. PyTorch's own
 // operators reduce those, over all rows at once, so the sums come out in its order.
 #include <ATen/Parallel.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/_log_softmax.h>
@@ -104,17 +105,22 @@ class CrossEntropyBackward final : public BackwardNode {
     const at::Tensor result = is_ours && logits.is_contiguous() ? logits : at::empty(logits.sizes(), logits.options());
     const int64_t most_rows = rows_per_block(logits);
     const at::Tensor log_probs_buffer = empty_block(logits, most_rows);
-    const at::Tensor grad_buffer = empty_block(logits, most_rows);
+    const at::Tensor grad_buffer = empty_block(logits, most_rows).zero_();
     for (int64_t first = 0; first < logits.size(0); first += most_rows) {
       const int64_t rows = std::min(most_rows, logits.size(0) - first);
       const auto block = [&](const at::Tensor& x) { return x.narrow(0, first, rows); };
       at::Tensor log_probs = log_probs_buffer.narrow(0, 0, rows);
       at::_log_softmax_out(log_probs, block(logits), kClassDim, /*half_to_float=*/false);
       const at::Tensor grad = grad_buffer.narrow(0, 0, rows);
-      grad.zero_().scatter_(kClassDim, block(classes), block(grads[kPicked]));
+      grad.scatter_(kClassDim, block(classes), block(grads[kPicked]));
       if (grads[kSums].defined()) grad.add_(times_class_weights(block(grads[kSums]), weight));
       at::Tensor result_block = block(result);
       at::_log_softmax_backward_data_out(result_block, grad, log_probs, kClassDim, logits.scalar_type());
+      if (grads[kSums].defined()) {
+        grad.zero_();
+      } else {
+        grad.scatter_(kClassDim, block(classes), 0);
+      }
     }
     return result;
   }
@@ -220,7 +226,7 @@ at::Tensor loss_by_blocks(const LossCall& call) {
   at::Tensor loss;
   if (weighted) {
     weights = call.weight.take(classes).masked_fill(ignored.unsqueeze(kClassDim), 1);
-    loss = negated(picked * weights, mean ? at::Reduction::Sum : call.reduction);
+    loss = negated(picked * weights, mean ? int64_t{at::Reduction::Sum} : call.reduction);
     if (mean) loss = loss / negated(-weights, at::Reduction::Sum);
   } else {
     loss = negated(picked, call.reduction);

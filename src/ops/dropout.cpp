@@ -3,6 +3,7 @@
 // PyTorch's dropout multiplies by a tensor of noise. Ours is two operators, so that a tape can keep the bits and replay
 // only the cheap one: `dropout_mask` draws, and `apply_mask` multiplies. On accelerators PyTorch draws other numbers,
 // in a fused kernel; `native_dropout` runs that kernel and packs its mask.
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/native_dropout.h>
 #include <ATen/ops/native_dropout_backward.h>
 #include <ATen/ops/ones.h>
