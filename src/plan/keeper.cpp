@@ -54,6 +54,7 @@ void Keeper::add_op() {
     holdings_.emplace_back();
   }
   cursor_ = ledger_.add_op();
+  passed_ = kNever;
   fetched_in_pass_.push_back(0);
   forward_seconds_ += op.seconds + kReplayOverheadSeconds / 2;
   forward_peak_bytes_ = std::max(forward_peak_bytes_, op.baseline.forward_bytes + ledger_.held_bytes());
@@ -158,6 +159,8 @@ int32_t Keeper::extend_unsaved_run(ValueId value) {
 }
 
 bool Keeper::is_worth_holding_unsaved(ValueId value) {
+  // A loss that the program still holds keeps its whole history needed, but nothing will be replayed from there.
+  if (ledger_[value].first_reader >= passed_ && passed_ != kNever) return false;
   const bool recomputable = ledger_.is_recomputable(value);
   if (goal_.evict_everything) return !recomputable;
   if (goal_.kind == Goal::Kind::kFree) return false;

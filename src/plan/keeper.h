@@ -89,6 +89,7 @@ class Keeper {
 
   // Bringing back.
   void turn_to(OpId by);
+  void leave_behind(OpId op);
   void recompute(ValueId value);
   [[nodiscard]] bool may_consume(const Op& op) const;
   void replay(OpId id);
@@ -123,6 +124,8 @@ class Keeper {
   bool has_evicted_ = false;
 
   OpId cursor_ = 0;
+  OpId passed_ = kNever;  ///< Backward is done with the operators from this one on.
+  OpId swept_ = 0;        ///< The inputs of the operators from this one on have been reviewed since it was.
   OpId fetcher_ = kNone;
   std::vector<ValueId> fetched_;  ///< Locked for `fetcher_`.
   std::vector<OpId> batch_;       ///< The operators being replayed.

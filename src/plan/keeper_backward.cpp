@@ -14,7 +14,7 @@ void Keeper::begin_backward(Aim aim) {
 
 void Keeper::fetch(ValueId value, OpId by) {
   if (by != fetcher_) turn_to(by);
-  cursor_ = by;
+  cursor_ = passed_ = by;
   if (std::ranges::find(fetched_, value) == fetched_.end()) {
     lock(value);
     fetched_.push_back(value);
@@ -32,6 +32,19 @@ void Keeper::unsave(ValueId value, OpId by) {
   }
   review(value);
   review_loosened();
+  if (passed_ != kNever && !ledger_.has_saves()) leave_behind(0);
+}
+
+// Lets go of the unsaved values that were held for the sake of the operators from `op` on.
+void Keeper::leave_behind(OpId op) {
+  passed_ = op;
+  if (op > swept_ || fetcher_ == kNone) swept_ = ledger_.op_count();
+  for (; swept_ > op; --swept_) {
+    for (const ValueId input : ledger_.trace().ops[swept_ - 1].inputs) {
+      if (!ledger_[input].wanted()) review(input);
+    }
+  }
+  review_loosened();
 }
 
 void Keeper::turn_to(OpId by) {
@@ -42,6 +55,7 @@ void Keeper::turn_to(OpId by) {
   }
   fetched_in_pass_[by] = pass_;
   if (!fetched_.empty()) ledger_.retain_graph_at(fetcher_);
+  leave_behind(by);
   fetcher_ = cursor_ = by;
 
   // All that the operator saved is locked now, lest bringing one value back evict the next.

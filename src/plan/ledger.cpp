@@ -33,6 +33,7 @@ OpId Ledger::add_op() {
     reads_.push_back({id, state.last_read});
     state.last_read = static_cast<int32_t>(reads_.size()) - 1;
     ++state.readers;
+    state.first_reader = std::min(state.first_reader, id);
     ++state.needed_readers;
     if (!state.needed) propagate(input);
   }
@@ -40,6 +41,7 @@ OpId Ledger::add_op() {
 }
 
 void Ledger::save(ValueId value, OpId by) {
+  ++live_saves_;
   saves_.push_back({value, by, values_[value].last_save, ops_[by].last_save, true});
   ops_[by].last_save = values_[value].last_save = static_cast<int32_t>(saves_.size()) - 1;
   update(value, [](ValueState& state) {
@@ -53,6 +55,7 @@ void Ledger::unsave(ValueId value, OpId by) {
   while (at != kNone && !(saves_[at].live && saves_[at].value == value)) at = saves_[at].previous_of_op;
   if (at == kNone) return;
   saves_[at].live = false;
+  --live_saves_;
   int32_t& of_op = ops_[by].last_save;
   while (of_op != kNone && !saves_[of_op].live) of_op = saves_[of_op].previous_of_op;
   int32_t& of_value = values_[value].last_save;

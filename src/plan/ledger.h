@@ -28,6 +28,7 @@ class Ledger {
     int32_t needed_readers = 0;
     int32_t owed_readers = 0;
     int32_t readers = 0;
+    OpId first_reader = kNever;
     int32_t last_read = kNone;
     int32_t last_save = kNone;
     bool held = false;
@@ -131,6 +132,7 @@ class Ledger {
   /// Of the saved values: all, and those that aren't held.
   [[nodiscard]] int64_t saved_bytes() const { return saved_bytes_; }
   [[nodiscard]] int64_t missing_bytes() const { return missing_bytes_; }
+  [[nodiscard]] bool has_saves() const { return live_saves_ > 0; }
   [[nodiscard]] int32_t owed_ops() const { return owed_ops_; }
   [[nodiscard]] double owed_seconds() const { return owed_seconds_; }
   /// The operators that all walks have visited: the part of our own cost that isn't linear by construction.
@@ -190,6 +192,7 @@ class Ledger {
   int64_t unsaved_bytes_ = 0;
   int64_t saved_bytes_ = 0;
   int64_t missing_bytes_ = 0;
+  int64_t live_saves_ = 0;
   int32_t owed_ops_ = 0;
   double owed_seconds_ = 0;
   bool has_withdrawn_ = false;

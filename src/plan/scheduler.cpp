@@ -75,8 +75,10 @@ bool Scheduler::is_relied_on(ValueId value) const {
 
 void Scheduler::discard(ValueId value) {
   Value& entry = state_->trace.values[value];
-  entry.released = std::min(entry.released, state_->now());
-  entry.discarded = true;
+  if (entry.released == kNever) {  // A source can be discarded long after its release.
+    entry.released = state_->now();
+    entry.discarded = true;
+  }
   state_->keeper.discard(value);
 }
 

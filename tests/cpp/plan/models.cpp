@@ -97,6 +97,7 @@ class Builder {
   Op& last_op() { return trace_.ops.back(); }
 
   Trace finish() {
+    const ValueId loss = op({last_op().outputs[0]}, 4);
     Timeline program(trace_.ops.size());
     Timeline waiting(trace_.ops.size());
     Timeline backward(trace_.ops.size());
@@ -120,6 +121,7 @@ class Builder {
       op.baseline = {sums[0][id] + op.workspace_bytes, sums[1][id], sums[2][id] + op.workspace_bytes};
       if (!op.replayable) op.inputs.clear();
     }
+    trace_.values[loss].released = kNever;
     return std::move(trace_);
   }
 

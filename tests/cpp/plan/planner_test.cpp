@@ -47,7 +47,7 @@ int fewest_chain_replays(int length, int slots) {
 TEST(Planner, IsWithinFivePercentOfExhaustiveSearch) {
   int compared = 0;
   for (unsigned seed = 0; seed < 12; ++seed) {
-    const Trace trace = random_graph(seed, 9);
+    const Trace trace = random_graph(seed, 8);
     for (const double share : {0.9, 0.75}) {
       const Goal goal = share_of_plain(trace, share);
       const double best = exhaustive_seconds(trace, goal);

@@ -183,6 +183,23 @@ TEST(Scheduler, FollowsAnExactPlanAtOnceAndAnotherWhenRoomIsShort) {
   }
 }
 
+TEST(Scheduler, HoldsNothingAfterBackwardForALossThatLivesOn) {
+  Program program({Goal::Kind::kBudget, 100 * kMiB});
+  program.scheduler.follow(std::make_shared<Plan>(Plan{.evict = std::vector<bool>(4)}), /*exact=*/true);
+  const ValueId unsaved = program.run({});
+  const ValueId other = program.map(unsaved);
+  const ValueId saved = program.map(other);
+  program.map(saved);
+  program.scheduler.release(unsaved);
+  program.scheduler.release(other);
+  program.save_and_release(saved);
+  ASSERT_EQ(program.scheduler.held_bytes(), 3 * kMiB);
+  program.scheduler.begin_backward();
+  program.fetch(saved);
+  program.scheduler.unsave(saved, program.producer(saved));
+  EXPECT_EQ(program.scheduler.held_bytes(), 0);
+}
+
 TEST(Scheduler, TheTraceKeepsWhatBackwardReadButNotWhatForwardDropped) {
   Program program({});
   const ValueId value = program.map_source();
@@ -196,6 +213,8 @@ TEST(Scheduler, TheTraceKeepsWhatBackwardReadButNotWhatForwardDropped) {
   program.scheduler.unsave(value, 1);
   EXPECT_EQ(program.scheduler.trace().values[value].saved_by, std::vector{1});
   EXPECT_EQ(program.scheduler.trace().values[value].released, 2);
+  program.scheduler.discard(0);
+  EXPECT_FALSE(program.scheduler.trace().values[0].discarded) << "the source was there for all of forward";
 }
 
 TEST(Scheduler, ForeseesWhetherBackwardFits) {
@@ -218,7 +237,7 @@ class Rerun final : public Executor {
     std::vector<std::vector<ValueId>> saved(trace.ops.size());
     for (ValueId value = 0; value < std::ssize(trace.values); ++value) {
       if (trace.values[value].producer == kNone) scheduler_.add_source();
-      released[trace.values[value].released].push_back(value);
+      if (trace.values[value].released != kNever) released[trace.values[value].released].push_back(value);
       for (const OpId by : trace.values[value].saved_by) saved[by].push_back(value);
     }
     for (OpId id = 0; id < std::ssize(trace.ops); ++id) {
