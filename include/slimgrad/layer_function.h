@@ -28,7 +28,7 @@ class LayerFunction {
       : call_([shared = std::make_shared<F>(std::move(function))](const at::Tensor& x) { return (*shared)(x); }) {}
 
   template <std::derived_from<torch::nn::Module> M>
-  LayerFunction(std::shared_ptr<M> module)
+  LayerFunction(const std::shared_ptr<M>& module)
       : module_(module),
         call_([module](const at::Tensor& x) { return module->forward(x); }),
         clone_([module](const std::optional<at::Device>& device) {

@@ -13,7 +13,7 @@ namespace slimgrad::detail {
 namespace {
 
 // Of a larger tensor only this much is hashed, in evenly spread blocks: a run may read a few rows of a huge table.
-constexpr int64_t kMostHashedBytes = int64_t{1} << 20;
+constexpr int64_t kMostHashedBytes = int64_t{1024} * 1024;
 constexpr int64_t kHashedBlockBytes = 4096;
 
 bool has_concrete_shape(const at::Tensor& tensor) {
@@ -66,7 +66,7 @@ Fingerprint fingerprint_of_complex(c10::complex<double> value) {
 
 Fingerprint mix(Fingerprint seed, uint64_t value) {
   const uint64_t product = (std::rotl(seed, 23) + value + 1) * 0x9e3779b97f4a7c15;
-  return product ^ (product >> 29);
+  return product ^ (product >> 29U);
 }
 
 Fingerprint fingerprint_of_bytes(std::string_view bytes) {

@@ -88,6 +88,7 @@ std::vector<at::Tensor> StoredInputs::load() const {
     if (input.offloaded) tensors[i] = moved_without_history(tensors[i], input.device);
     if (input.written) written[memory_id(tensors[i])].push_back(&tensors[i]);
   }
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): the copies are independent
   for (const auto& [id, sharing] : written) copy_together(sharing);
   for (size_t i = 0; i < inputs_.size(); ++i) {
     if (inputs_[i].requires_grad && (inputs_[i].written || inputs_[i].offloaded)) attach_sink(tensors[i]);

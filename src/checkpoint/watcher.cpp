@@ -19,7 +19,7 @@ namespace slimgrad::detail {
 namespace {
 
 // Unwinding through Python costs about as much as computing this many elements.
-constexpr int64_t kLeastSkippedElements = 1 << 16;
+constexpr int64_t kLeastSkippedElements = 65536;
 
 thread_local int recomputing_depth = 0;
 

@@ -24,7 +24,7 @@ namespace {
 
 using torch::autograd::grad;
 
-constexpr int64_t kActivationElements = 1 << 16;
+constexpr int64_t kActivationElements = 65536;
 constexpr int64_t kActivationBytes = 4 * kActivationElements;
 
 class CheckpointMode : public testing::TestWithParam<bool> {};
