@@ -29,10 +29,12 @@ class LayerImpl : public PlainImpl {
   using Plain = PlainImpl;
   using PlainImpl::PlainImpl;
 
+  // NOLINTBEGIN(bugprone-crtp-constructor-accessibility): the layers inherit these constructors
   LayerImpl() = default;
 
   /// Takes `layer`'s options and mode, and shares its parameters and buffers.
   explicit LayerImpl(const Plain& layer) : Plain(layer) {}
+  // NOLINTEND(bugprone-crtp-constructor-accessibility)
 
   std::shared_ptr<torch::nn::Module> clone(const std::optional<at::Device>& device = std::nullopt) const override {
     return std::make_shared<Derived>(static_cast<const Plain&>(*Plain::clone(device)));
@@ -63,6 +65,8 @@ using torch::nn::MaxPool2dOptions;
 using torch::nn::MaxPool3dOptions;
 using torch::nn::ReLUOptions;
 // NOLINTEND(misc-unused-using-decls)
+
+// NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): LibTorch's `forward` can't be overridden
 
 /// Convolutions keep the input only if the weight needs a gradient, and the weight only if the input does.
 class Conv1dImpl : public detail::LayerImpl<Conv1dImpl, torch::nn::Conv1dImpl> {
@@ -169,6 +173,8 @@ class MaxPool3dImpl : public detail::LayerImpl<MaxPool3dImpl, torch::nn::MaxPool
   std::tuple<at::Tensor, at::Tensor> forward_with_indices(const at::Tensor& input);
 };
 TORCH_MODULE(MaxPool3d);
+
+// NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
 // The names of memsave_torch.
 using MemSaveConv1d = Conv1d;

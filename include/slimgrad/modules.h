@@ -56,6 +56,9 @@ void accept_unary_method(Result (Class::*)(Input))
 /// Gives `Wrapper` a `forward` that takes whatever the wrapped module's does.
 template <typename Wrapper, typename Wrapped>
 class ForwardOnDevice : public torch::nn::Cloneable<Wrapper> {
+  friend Wrapper;
+  ForwardOnDevice() = default;
+
  public:
   template <typename... Args>
   auto forward(Args&&... args) {
@@ -70,6 +73,9 @@ class ForwardOnDevice : public torch::nn::Cloneable<Wrapper> {
 template <typename Wrapper, typename Wrapped>
   requires requires { accept_unary_method(&Wrapped::forward); }
 class ForwardOnDevice<Wrapper, Wrapped> : public torch::nn::Cloneable<Wrapper> {
+  friend Wrapper;
+  ForwardOnDevice() = default;
+
  public:
   auto forward(const at::Tensor& input) {
     auto& self = static_cast<Wrapper&>(*this);

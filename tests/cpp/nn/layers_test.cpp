@@ -14,7 +14,7 @@ namespace {
 
 /// Two steps' results and gradients in each mode, then the layer's buffers.
 template <typename Layer>
-std::vector<at::Tensor> everything_after(Layer layer, at::IntArrayRef shape) {
+std::vector<at::Tensor> everything_after(Layer& layer, at::IntArrayRef shape) {
   torch::manual_seed(1);
   std::vector<at::Tensor> seen;
   for (const bool training : {true, true, false}) {
@@ -37,7 +37,7 @@ void expect_all_equal(const std::vector<at::Tensor>& ours, const std::vector<at:
 template <typename Ours, typename Options>
 void expect_like_libtorch(const Options& options, at::IntArrayRef shape) {
   torch::manual_seed(0);
-  const Ours ours(options);
+  Ours ours(options);
   torch::manual_seed(0);
   const auto plain = std::make_shared<typename Ours::Impl::Plain>(options);
   SCOPED_TRACE(c10::str(*ours));
@@ -118,7 +118,7 @@ TEST(Conversion, SharesParametersAndKeepsNames) {
 
 TEST(Conversion, ClonesOnRequest) {
   auto model = small_convnet();
-  const auto converted = nn::convert_to_memory_saving(model, {.clone_params = true});
+  auto converted = nn::convert_to_memory_saving(model, {.clone_params = true});
   EXPECT_FALSE(converted->parameters()[0].is_alias_of(model->parameters()[0]));
   expect_all_equal(everything_after(converted, {2, 3, 8, 8}), everything_after(model, {2, 3, 8, 8}));
   model->parameters()[0].set_requires_grad(false);
