@@ -9,3 +9,10 @@ foreach(main ${mains})
   target_link_libraries(${name} PRIVATE slimgrad::slimgrad)
   slimgrad_configure(${name})
 endforeach()
+
+# Without zlib, the data set must be unpacked first.
+find_package(ZLIB QUIET)
+if(ZLIB_FOUND)
+  target_link_libraries(fashion_resnet PRIVATE ZLIB::ZLIB)
+  set_source_files_properties(fashion_resnet/idx.cpp PROPERTIES COMPILE_DEFINITIONS HAVE_ZLIB SKIP_PRECOMPILE_HEADERS ON)
+endif()
