@@ -38,7 +38,7 @@ class ByteReader {
   }
 
  private:
-  static constexpr size_t kChunkBytes = size_t{1} << 20;
+  static constexpr size_t kChunkBytes = size_t{1} << 20U;
 
 #ifdef HAVE_ZLIB
   // zlib reads a file that isn't gzipped as it is.
@@ -85,7 +85,7 @@ std::vector<int64_t> read_sizes(ByteReader& reader, const std::filesystem::path&
   if (header.size() < 4 + 4 * rank) reject(path, "is truncated: it ends within its header. Fetch it again.");
 
   std::vector<int64_t> sizes(rank);
-  for (size_t i = 0; i < 4 * rank; ++i) sizes[i / 4] = sizes[i / 4] << 8 | header[4 + i];  // big-endian
+  for (size_t i = 0; i < 4 * rank; ++i) sizes[i / 4] = sizes[i / 4] * 256 + header[4 + i];  // big-endian
   return sizes;
 }
 
