@@ -3,6 +3,8 @@
 #include <ATen/ops/threshold_backward.h>
 #include <torch/library.h>
 
+#include <optional>
+
 #include "kernels/bits.h"
 #include "ops/operations.h"
 #include "ops/operator.h"
@@ -16,17 +18,22 @@ class ReluBackward final : public BackwardNode {
 
   void save_signs(const at::Tensor& result, const at::Tensor& bits) {
     result_ = Geometry::dense(result);
+    if (!result.is_non_overlapping_and_dense()) with_gaps_ = Geometry::of(result);
     save(bits);
   }
 
  private:
   variable_list backward(const variable_list& grads) override {
     const at::Tensor& grad = grads[0];
-    if (allows_fast_backward(grad) && lines_up(grad, result_)) return {select_by_bits(grad, saved(0))};
-    return {at::threshold_backward(grad, standing_in_for(0, unpack_bits(saved(0), result_)), 0)};
+    if (!with_gaps_ && allows_fast_backward(grad) && lines_up(grad, result_)) return {select_by_bits(grad, saved(0))};
+    at::Tensor signs = unpack_bits(saved(0), result_);
+    if (with_gaps_) signs = with_gaps_->empty().copy_(signs);
+    return {at::threshold_backward(grad, standing_in_for(0, signs), 0)};
   }
 
   Geometry result_;
+  // Of a result that was written in place into a tensor with gaps. They decide some of the gradient's strides.
+  std::optional<Geometry> with_gaps_;
 };
 
 at::Tensor relu_saving_signs(const at::Tensor& self, bool in_place, ReluBackward* node) {
