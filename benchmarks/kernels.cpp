@@ -62,9 +62,9 @@ void compare_packing(const std::string& name, const at::Tensor& input) {
   add_benchmark(name + "/memcpy", input, [input, copy = torch::zeros_like(input)] {
     const auto* from = static_cast<const char*>(input.const_data_ptr());
     auto* to = static_cast<char*>(copy.mutable_data_ptr());
-    slimgrad::detail::parallel_for(static_cast<int64_t>(input.nbytes()), 1 << 17, [&](int64_t begin, int64_t end) {
-      std::memcpy(to + begin, from + begin, end - begin);
-    });
+    slimgrad::detail::parallel_for(
+        static_cast<int64_t>(input.nbytes()), int64_t{128} * 1024,
+        [&](int64_t begin, int64_t end) { std::memcpy(to + begin, from + begin, end - begin); });
   });
   add_benchmark(name + "/slimgrad", input,
                 [input] { benchmark::DoNotOptimize(slimgrad::detail::pack_positive(input)); });

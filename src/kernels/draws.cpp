@@ -59,10 +59,10 @@ class BulkTwister {
 
   template <typename Words>
   static Words temper(Words y) {
-    y ^= y >> 11;
-    y ^= (y << 7) & 0x9d2c5680U;
-    y ^= (y << 15) & 0xefc60000U;
-    return y ^ (y >> 18);
+    y ^= y >> 11U;
+    y ^= (y << 7U) & 0x9d2c5680U;
+    y ^= (y << 15U) & 0xefc60000U;
+    return y ^ (y >> 18U);
   }
 
   // The new state follows the old one in a single sequence, in which no word depends on the 226 before it.
@@ -83,7 +83,7 @@ class BulkTwister {
 
 at::Tensor draw_bits_in_bulk(int64_t count, double p, const std::optional<at::Generator>& generator) {
   // A draw is 53 random bits as a fraction of one, and succeeds if it is below `p`.
-  constexpr int kFractionBits = 53;
+  constexpr unsigned kFractionBits = 53;
   constexpr uint64_t kFractionMask = (uint64_t{1} << kFractionBits) - 1;
   const auto bound = static_cast<uint64_t>(std::ceil(std::ldexp(p, kFractionBits)));
   constexpr int64_t kBatch = 1024;
@@ -101,7 +101,7 @@ at::Tensor draw_bits_in_bulk(int64_t count, double p, const std::optional<at::Ge
     twister.generate(words.data(), static_cast<int>(2 * batch));
 #pragma GCC unroll 4
     for (int64_t i = 0; i < batch; ++i) {
-      draws[i] = ((uint64_t{words[2 * i]} << 32 | words[2 * i + 1]) & kFractionMask) < bound;
+      draws[i] = ((uint64_t{words[2 * i]} << 32U | words[2 * i + 1]) & kFractionMask) < bound;
     }
     pack(draws.data(), out + first / 8, batch);
   }

@@ -28,7 +28,7 @@ constexpr int64_t kClassDim = 1;
 
 // Enough rows for every thread, few enough to stay in its cache, and a small part of the whole.
 int64_t rows_per_block(const at::Tensor& logits) {
-  constexpr int64_t kBytesPerThread = 256 << 10;
+  constexpr int64_t kBytesPerThread = int64_t{256} * 1024;
   const int64_t rows = logits.size(0);
   const int64_t row_bytes = logits.numel() / rows * logits.element_size();
   const int64_t cached = at::get_num_threads() * std::max<int64_t>(1, kBytesPerThread / row_bytes);

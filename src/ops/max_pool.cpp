@@ -13,8 +13,13 @@ namespace {
 
 Pool checked_pool(const at::Tensor& self, at::IntArrayRef kernel, at::IntArrayRef stride, at::IntArrayRef padding,
                   at::IntArrayRef dilation, bool ceil_mode) {
-  auto pool = Pool::of(
-      self, {at::DimVector(kernel), at::DimVector(stride), at::DimVector(padding), at::DimVector(dilation), ceil_mode});
+  PoolOptions options;
+  options.kernel = kernel;
+  options.stride = stride;
+  options.padding = padding;
+  options.dilation = dilation;
+  options.ceil_mode = ceil_mode;
+  auto pool = Pool::of(self, options);
   TORCH_CHECK_VALUE(pool, "slimgrad::max_pool: can't pool an input of size ", self.sizes(),
                     " with kernel_size=", kernel, ", stride=", stride, ", padding=", padding,
                     " and dilation=", dilation, ". Call slimgrad.nn.functional, which takes all that PyTorch does.");

@@ -21,7 +21,7 @@ struct Lanes {
   static Vector broadcast(Vector value) { return value; }
   static Vector relu(Vector v) { return v < 0 ? 0 : v; }
   static uint32_t positive(Vector v) { return !(v <= 0); }
-  static Vector select(uint32_t mask, Vector v) { return (mask & 1) != 0 ? v : 0; }
+  static Vector select(uint32_t mask, Vector v) { return (mask & 1U) != 0 ? v : 0; }
 
   /// Where `v` is greater than `best`, or is NaN, it becomes `best`, and `position` becomes `where`.
   static void challenge(Vector& best, Vector& where, Vector v, Vector position) {

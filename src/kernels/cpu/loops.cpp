@@ -27,6 +27,10 @@ using Word = uint32_t;
 constexpr int kWordBits = 32;
 static_assert(std::endian::native == std::endian::little);
 
+constexpr unsigned bit_in_byte(int64_t i) {
+  return static_cast<unsigned>(i % 8);
+}
+
 namespace portable {
 #define SLIMGRAD_TARGET
 #include "kernels/cpu/loops_body.h"

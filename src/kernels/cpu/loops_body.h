@@ -61,12 +61,12 @@ SLIMGRAD_TARGET void write_bits(Step step, uint8_t* bits, int64_t count) {
   for (; i + kWordBits <= count; i += kWordBits) {
     Word word = 0;
 #pragma GCC unroll 8
-    for (int j = 0; j < kWordBits; j += Lanes<T>::kWidth) word |= step.template run<Lanes<T>>(i + j) << j;
+    for (unsigned j = 0; j < kWordBits; j += Lanes<T>::kWidth) word |= step.template run<Lanes<T>>(i + j) << j;
     std::memcpy(bits + i / 8, &word, sizeof word);
   }
   for (; i < count; ++i) {
     if (i % 8 == 0) bits[i / 8] = 0;
-    bits[i / 8] |= step.template run<portable::Lanes<T>>(i) << (i % 8);
+    bits[i / 8] |= step.template run<portable::Lanes<T>>(i) << bit_in_byte(i);
   }
 }
 
@@ -77,9 +77,9 @@ SLIMGRAD_TARGET void read_bits(Step step, const uint8_t* bits, int64_t count) {
     Word word = 0;
     std::memcpy(&word, bits + i / 8, sizeof word);
 #pragma GCC unroll 8
-    for (int j = 0; j < kWordBits; j += Lanes<T>::kWidth) step.template run<Lanes<T>>(i + j, word >> j);
+    for (unsigned j = 0; j < kWordBits; j += Lanes<T>::kWidth) step.template run<Lanes<T>>(i + j, word >> j);
   }
-  for (; i < count; ++i) step.template run<portable::Lanes<T>>(i, bits[i / 8] >> (i % 8));
+  for (; i < count; ++i) step.template run<portable::Lanes<T>>(i, Word{bits[i / 8]} >> bit_in_byte(i));
 }
 
 template <typename L, typename T>

@@ -27,7 +27,8 @@ at::Tensor awkward_values(at::IntArrayRef sizes, at::ScalarType dtype) {
 
 at::Tensor packed_slowly(const at::Tensor& flags) {
   std::vector<uint8_t> bytes((flags.numel() + 7) / 8);
-  for (int64_t i = 0; i < flags.numel(); ++i) bytes[i / 8] |= flags.const_data_ptr<bool>()[i] << (i % 8);
+  for (int64_t i = 0; i < flags.numel(); ++i)
+    bytes[i / 8] += flags.const_data_ptr<bool>()[i] ? 1U << static_cast<unsigned>(i % 8) : 0U;
   return torch::tensor(bytes, at::kByte);
 }
 

@@ -61,7 +61,7 @@ struct StandInInterceptor final : Interceptor {
 Tensors two_derivatives(const TensorFunction& function, Tensors inputs, unsigned trained, Interceptor* interceptor) {
   Tensors sources;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    inputs[i] = inputs[i].detach().requires_grad_((trained >> i & 1) != 0);
+    inputs[i] = inputs[i].detach().requires_grad_((trained >> i & 1U) != 0);
     if (inputs[i].requires_grad()) sources.push_back(inputs[i]);
   }
   std::optional<InterceptGuard> guard;
@@ -102,7 +102,7 @@ void check_needs(const char* name, const std::vector<std::vector<int64_t>>& shap
 
 TEST(Needs, OfConvolution) {
   for (unsigned trained = 1; trained < 8; ++trained) {
-    const int frozen_factors = static_cast<int>((trained & 1) == 0) + static_cast<int>((trained & 2) == 0);
+    const int frozen_factors = static_cast<int>((trained & 1U) == 0) + static_cast<int>((trained & 2U) == 0);
     for (const size_t dims : {1, 2, 3}) {
       // Each of these reaches kernels of its own.
       for (const auto& [transposed, dilation, groups] :
@@ -130,7 +130,7 @@ TEST(Needs, OfConvolution) {
 TEST(Needs, OfBatchNorm) {
   for (unsigned trained = 1; trained < 8; ++trained) {
     for (const bool training : {false, true}) {
-      const int replaced = !training && (trained & 2) == 0 ? 1 : 0;
+      const int replaced = !training && (trained & 2U) == 0 ? 1 : 0;
       check_needs("batch_norm", {{2, 3, 5, 7}, {3}, {3}}, trained, replaced, [&](const Tensors& x) {
         return at::batch_norm(x[0], x[1], x[2], x[1].detach().sin(), x[1].detach().exp(), training, 0.1, 1e-5, true);
       });
