@@ -1,4 +1,4 @@
-// Byte sizes, in code and as text.
+// Byte sizes, in code and as text, and the memory that is held for later.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +13,9 @@ int64_t parse_bytes(std::string_view text);
 
 /// Such as "245 MiB" or "1.21 GiB": three digits, rounded up, so that `parse_bytes` gives at least `bytes` back.
 std::string format_bytes(int64_t bytes);
+
+/// While a Scope lives, the pages of freed CPU tensors are kept for the next ones. This gives them back to the system.
+void empty_cache();
 
 inline namespace literals {
 

@@ -12,6 +12,7 @@ void bind_scope(py::module_& parent) {
   module.attr("MIN_BUDGET") = kMinBudget;
   module.attr("AUTO_LIMIT") = kAutoLimit;
   module.def("parse_bytes", parse_bytes);
+  module.def("empty_cache", empty_cache, NoGil());
   module.def("keep", keep, NoGil());
   module.def("replayable_operators", detail::replayable_operators);
 

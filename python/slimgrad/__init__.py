@@ -4,7 +4,7 @@ from . import _native  # noqa: F401  (first: it checks the build)
 
 # isort: split
 from . import accumulators, callbacks, device, iterations, nn, steps
-from ._scope import BudgetError, Scope, ScopeStats, keep, paused
+from ._scope import BudgetError, Scope, ScopeStats, empty_cache, keep, paused
 from ._slim import scope_of, slim, unslim
 from .checkpointed_layer import (
     CheckpointConfig,
@@ -39,6 +39,7 @@ __all__: list[str] = [
     "checkpoint_sequential",
     "convert_to_memory_saving",
     "device",
+    "empty_cache",
     "get_module_device",
     "get_module_dtype",
     "is_recomputing",

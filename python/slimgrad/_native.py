@@ -4,6 +4,8 @@ import re
 
 import torch
 
+__all__ = ["_C"]
+
 _REBUILD = "Rebuild it: pip install --no-build-isolation --no-cache-dir --no-deps --force-reinstall <slimgrad's source>"
 
 try:

@@ -8,10 +8,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from torch._compile import _disable_dynamo
-
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from ._containers import map_children
 

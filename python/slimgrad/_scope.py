@@ -122,6 +122,11 @@ def keep(tensor: _TensorT) -> _TensorT:
     return tensor
 
 
+def empty_cache() -> None:
+    """While a scope lives, the pages of freed CPU tensors are kept for the next ones. This gives them back."""
+    _C.scope.empty_cache()
+
+
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """Runs this thread's operators as in plain PyTorch. Their memory still counts against the budget."""

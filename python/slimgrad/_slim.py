@@ -24,7 +24,7 @@ class SlimForward:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The model's own forward, which is where `inspect.signature` looks."""
-        return self.replaced or type(self.model).forward.__get__(self.model)  # type: ignore[no-any-return]
+        return self.replaced or type(self.model).forward.__get__(self.model)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__name__", "__qualname__", "__annotations__", "__code__", "__globals__", "__defaults__"):
@@ -60,7 +60,7 @@ def slim(model: _ModuleT, budget: Size = None, **scope_options: Any) -> _ModuleT
     forward = vars(model).get(_ATTRIBUTE)
     if forward is None or forward.model is not model:
         if forward is not None and vars(model).get("forward") is forward:  # a shallow copy of a slimmed model
-            _restore(model, forward)
+            _restore(model)
         forward = SlimForward(model, scope)
         vars(model).update({"forward": forward, _ATTRIBUTE: forward})
     forward.scope = scope
@@ -68,8 +68,9 @@ def slim(model: _ModuleT, budget: Size = None, **scope_options: Any) -> _ModuleT
     return model
 
 
-def _restore(model: nn.Module, forward: SlimForward) -> None:
-    del vars(model)["forward"], vars(model)[_ATTRIBUTE]
+def _restore(model: nn.Module) -> None:
+    forward = vars(model).pop(_ATTRIBUTE)
+    del vars(model)["forward"]
     if forward.replaced is not None:
         vars(model)["forward"] = forward.replaced
 
@@ -78,7 +79,7 @@ def unslim(model: _ModuleT) -> _ModuleT:
     """Undoes `slim`, and returns the model. One that isn't slimmed stays as it is."""
     forward = vars(model).get(_ATTRIBUTE)
     if forward is not None and vars(model).get("forward") is forward:
-        _restore(model, forward)
+        _restore(model)
     elif forward is not None:  # someone has wrapped it since, and goes on calling it
         forward.scope = None
     return model

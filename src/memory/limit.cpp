@@ -8,6 +8,8 @@
 #include <sstream>
 #include <string>
 
+#include "memory/cpu_allocator.h"
+
 namespace slimgrad::detail {
 namespace {
 
@@ -90,7 +92,8 @@ int64_t available_host_bytes(const fs::path& root) {
 }
 
 int64_t budget_under_limit(c10::Device device, std::optional<int64_t> limit_bytes) {
-  const int64_t room = device.is_cpu() ? host_room(limit_bytes) : accelerator_room(device, limit_bytes);
+  const int64_t room =
+      device.is_cpu() ? host_room(limit_bytes) + idle_pool_bytes() : accelerator_room(device, limit_bytes);
   return std::max<int64_t>(room - room / kRoomPerSlackByte, 1);
 }
 

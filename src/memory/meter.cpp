@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "memory/cpu_meter.h"
+#include "memory/cpu_allocator.h"
 
 namespace slimgrad::detail {
 namespace {

@@ -46,6 +46,8 @@ void ScopeState::begin(const std::shared_ptr<Step>& step) {
   std::erase_if(running_, [](const auto& entry) { return entry.second.expired(); });
   running_[std::this_thread::get_id()] = last_begun_ = step;
   last_begun_address_ = step.get();
+  if (!pool_) pool_.emplace();
+  pool_->note_step();
 }
 
 void ScopeState::end(const Step& step, const std::shared_ptr<const Report>& report) {

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <thread>
 
+#include "memory/cpu_allocator.h"
 #include "plan/goal.h"
 #include "scope/history.h"
 #include "scope/report.h"
@@ -55,6 +56,7 @@ class ScopeState {
   const Step* last_begun_address_ = nullptr;  // a weak pointer can't be compared with a step that is being destroyed
   std::shared_ptr<const Report> last_report_ = std::make_shared<Report>();
   ScopeStats worst_;
+  std::optional<PagePoolLease> pool_;  // from the first step on
 };
 
 /// The goal of a step that two scopes take part in.

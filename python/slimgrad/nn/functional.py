@@ -7,9 +7,8 @@ forward-mode AD, `torch.func`, `torch.compile`), it is its namesake.
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import torch.nn.functional as F
-
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _C

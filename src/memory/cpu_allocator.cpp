@@ -1,19 +1,27 @@
-#include "memory/cpu_meter.h"
+#include "memory/cpu_allocator.h"
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/SmallVector.h>
 #include <c10/util/flat_hash_map.h>
 #include <pthread.h>
+#include <slimgrad/bytes.h>
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <limits>
 #include <mutex>
 #include <thread>
 #include <vector>
 
-namespace slimgrad::detail {
+#include "memory/page_pool.h"
+
+namespace slimgrad {
+namespace detail {
 namespace {
+
+// Batches vary in size, so pages are given back only when several steps have done without them.
+constexpr int kStepsPerTrim = 8;
 
 /// Who pays for a block: the meters that were running when it was allocated, and if it has a thread, only that one's.
 struct Charge {
@@ -41,11 +49,18 @@ class CountingAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t size) override {
-    if (size == 0 || !counting_.load(std::memory_order_relaxed)) return inner_.allocate(size);
+    const bool pooled = size >= PagePool::kLeastBytes && leases_.load(std::memory_order_relaxed) > 0;
+    if (size == 0 || !(pooled || counting_.load(std::memory_order_relaxed))) return inner_.allocate(size);
     const auto bytes = static_cast<int64_t>(size);
     const Charge charge = announce(bytes);
-    c10::DataPtr memory = inner_.allocate(size);
-    void* const address = memory.get();
+    void* address = pooled ? with_pool([&](PagePool& pool) { return pool.allocate(size); }) : nullptr;
+    c10::DataPtr memory;
+    if (address != nullptr) {
+      c10::profiledCPUMemoryReporter().New(address, size);
+    } else {
+      memory = inner_.allocate(size);
+      address = memory.get();
+    }
 
     const std::scoped_lock lock(mutex_);
     blocks_.emplace(address, Block{std::move(memory), bytes, charge});
@@ -72,9 +87,35 @@ class CountingAllocator final : public c10::Allocator {
 
   std::mutex& mutex() { return mutex_; }
 
+  template <typename Use>
+  std::invoke_result_t<Use, PagePool&> with_pool(const Use& use) {
+    const std::scoped_lock lock(mutex_);
+    return use(pool_);
+  }
+
+  /// Someone else's allocator may have reasons of its own, so the pool only ever stands in for PyTorch's.
+  bool lease() {
+    const char* const setting = std::getenv("SLIMGRAD_PAGE_POOL");
+    if (&inner_ != c10::GetDefaultCPUAllocator() || (setting != nullptr && std::string_view(setting) == "0"))
+      return false;
+    ++leases_;
+    return true;
+  }
+
+  void end_lease() {
+    if (--leases_ == 0) with_pool([](PagePool& pool) { pool.trim(0); });
+  }
+
+  void note_step() {
+    const std::scoped_lock lock(mutex_);
+    if (++steps_since_trim_ < kStepsPerTrim * leases_) return;
+    steps_since_trim_ = 0;
+    pool_.trim_unused();
+  }
+
  private:
   struct Block {
-    c10::DataPtr memory;
+    c10::DataPtr memory;  // null for the pool's
     int64_t bytes = 0;
     Charge charge;
   };
@@ -104,7 +145,13 @@ class CountingAllocator final : public c10::Allocator {
         self.add(block.charge, -block.bytes);
       }
     }
-    if (block.bytes == 0) self.inner_.raw_deallocate(address);
+    if (block.bytes == 0) return self.inner_.raw_deallocate(address);
+    if (block.memory) return;
+    c10::profiledCPUMemoryReporter().Delete(address);
+    self.with_pool([&](PagePool& pool) {
+      pool.deallocate(address, block.bytes);
+      if (self.leases_ == 0) pool.trim(0);
+    });
   }
 
   /// Lets those who would be pushed over their threshold make room.
@@ -139,7 +186,10 @@ class CountingAllocator final : public c10::Allocator {
 
   c10::Allocator& inner_;
   std::atomic<bool> counting_ = false;
+  std::atomic<int> leases_ = 0;
   std::mutex mutex_;
+  PagePool pool_;
+  int steps_since_trim_ = 0;
   uint64_t serial_ = 0;
   std::vector<Account*> accounts_;
   ska::flat_hash_map<void*, Block> blocks_;
@@ -180,4 +230,25 @@ std::unique_ptr<Meter> start_cpu_meter() {
   return std::make_unique<CpuMeter>();
 }
 
-}  // namespace slimgrad::detail
+PagePoolLease::PagePoolLease() : active_(CountingAllocator::instance().lease()) {}
+
+PagePoolLease::~PagePoolLease() {
+  if (active_) CountingAllocator::instance().end_lease();
+}
+
+void PagePoolLease::note_step() const {
+  if (active_) CountingAllocator::instance().note_step();
+}
+
+int64_t idle_pool_bytes() {
+  return CountingAllocator::instance().with_pool(
+      [](PagePool& pool) { return static_cast<int64_t>(pool.idle_bytes()); });
+}
+
+}  // namespace detail
+
+void empty_cache() {
+  detail::CountingAllocator::instance().with_pool([](detail::PagePool& pool) { pool.trim(0); });
+}
+
+}  // namespace slimgrad

@@ -1,0 +1,137 @@
+#include <gtest/gtest.h>
+#include <slimgrad/bytes.h>
+#include <torch/types.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <fstream>
+#include <random>
+
+#include "memory/limit.h"
+#include "memory/meter.h"
+#include "memory/page_pool.h"
+
+namespace slimgrad::detail {
+namespace {
+
+TEST(Bytes, AreReadAsPeopleTypeThem) {
+  EXPECT_EQ(parse_bytes("2GiB"), 2_GiB);
+  EXPECT_EQ(parse_bytes("2g"), 2_GiB);
+  EXPECT_EQ(parse_bytes("4Gi"), 4_GiB);
+  EXPECT_EQ(parse_bytes("1.5 GB"), 1'500'000'000);
+  EXPECT_EQ(parse_bytes(" 512m\n"), 512_MiB);
+  EXPECT_EQ(parse_bytes(".5gib"), 0.5_GiB);
+  EXPECT_EQ(parse_bytes("0.1kb"), 100);
+  EXPECT_EQ(parse_bytes("4096"), 4_KiB);
+  for (const char* text :
+       {"", "GB", "1,5GB", "1.2.3GB", "-1", "0", "0.5", "2.000", "1e9", "2 G B", "2XB", "nan", "9999999TB"}) {
+    EXPECT_THROW(parse_bytes(text), c10::ValueError) << text;
+  }
+}
+
+TEST(Bytes, AreWrittenRoundedUp) {
+  EXPECT_EQ(format_bytes(0), "0 B");
+  EXPECT_EQ(format_bytes(245_MiB), "245 MiB");
+  EXPECT_EQ(format_bytes(1.2_GiB), "1.20 GiB");
+  for (int64_t bytes = 1; bytes < 1024_GiB; bytes = bytes * 3 + 1) {
+    EXPECT_GE(parse_bytes(format_bytes(bytes)), bytes);
+    EXPECT_LE(parse_bytes(format_bytes(bytes)), bytes + bytes / 99);
+  }
+}
+
+TEST(Meter, CountsOnlyWhatIsAllocatedAfterItsStart) {
+  auto earlier = torch::empty({1_MiB}, torch::kByte);
+  const auto meter = Meter::start(at::kCPU);
+  const auto kept = torch::empty({1000}, torch::kByte);
+  torch::empty({1_MiB}, torch::kByte).zero_();
+  earlier.reset();
+  EXPECT_EQ(meter->live_bytes(), 1000);
+  EXPECT_EQ(meter->take_peak_bytes(), 1_MiB + 1000);
+  EXPECT_EQ(meter->take_peak_bytes(), 1000);
+}
+
+TEST(Meter, AsksForRoomBeforeAnAllocation) {
+  struct Evictor final : PressureListener {
+    at::Tensor held;
+    void on_pressure(int64_t /*bytes*/) override { held.reset(); }
+  };
+  const auto evictor = std::make_shared<Evictor>();
+  const auto meter = Meter::start(at::kCPU);
+  ASSERT_TRUE(meter->call_above(1500, evictor));
+  evictor->held = torch::empty({1000}, torch::kByte);
+  const auto fits = torch::empty({500}, torch::kByte);
+  EXPECT_TRUE(evictor->held.defined());
+  const auto pushes = torch::empty({600}, torch::kByte);
+  EXPECT_EQ(meter->live_bytes(), 1100);
+  EXPECT_EQ(meter->take_peak_bytes(), 1500);
+}
+
+TEST(PagePool, KeepsBlocksApartAndHoldsNoMoreThanWasLiveAtOnce) {
+  PagePool pool;
+  std::mt19937 random(0);
+  std::vector<std::pair<unsigned char*, size_t>> blocks;
+  size_t live_bytes = 0;
+  size_t most_bytes = 0;
+  const auto free_one = [&] {
+    std::swap(blocks[random() % blocks.size()], blocks.back());
+    const auto [block, bytes] = blocks.back();
+    for (size_t at = 0; at < bytes; at += 4_KiB) ASSERT_EQ(block[at], bytes / 64_KiB);
+    pool.deallocate(block, bytes);
+    live_bytes -= bytes;
+    blocks.pop_back();
+  };
+  for (int turn = 0; turn < 600; ++turn) {
+    while (blocks.size() > random() % 24) free_one();
+    const size_t bytes = 64_KiB * (2 + random() % 60);
+    blocks.emplace_back(static_cast<unsigned char*>(pool.allocate(bytes)), bytes);
+    std::memset(blocks.back().first, static_cast<int>(bytes / 64_KiB), bytes);
+    most_bytes = std::max(most_bytes, live_bytes += bytes);
+    ASSERT_LE(live_bytes + pool.idle_bytes(), most_bytes);
+  }
+  while (!blocks.empty()) free_one();
+
+  pool.trim_unused();
+  pool.deallocate(pool.allocate(1_MiB), 1_MiB);
+  pool.trim_unused();
+  EXPECT_EQ(pool.idle_bytes(), 1_MiB);
+  EXPECT_EQ(pool.allocate(size_t{1} << 60U), nullptr);
+  EXPECT_EQ(pool.idle_bytes(), 0);
+}
+
+class FakeRoot : public testing::Test {
+ protected:
+  void SetUp() override { write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n"); }
+  void TearDown() override { std::filesystem::remove_all(root); }
+
+  void write(const std::string& path, const std::string& content) const {
+    std::filesystem::create_directories((root / path).parent_path());
+    std::ofstream(root / path) << content;
+  }
+
+  std::filesystem::path root = std::filesystem::temp_directory_path() / ("slimgrad-root-" + std::to_string(getpid()));
+};
+
+TEST_F(FakeRoot, AMachineWithoutLimitsHasItsAvailableMemory) {
+  write("proc/self/cgroup", "0::/user\n");
+  write("sys/fs/cgroup/user/memory.max", "max\n");
+  EXPECT_EQ(available_host_bytes(root), 8000_KiB);
+}
+
+TEST_F(FakeRoot, AParentGroupsLimitBindsAndItsCacheIsFree) {
+  write("proc/self/cgroup", "0::/pod/job\n");
+  write("sys/fs/cgroup/pod/job/memory.max", "7000\n");
+  write("sys/fs/cgroup/pod/memory.max", "5000\n");
+  write("sys/fs/cgroup/pod/memory.current", "3000\n");
+  write("sys/fs/cgroup/pod/memory.stat", "anon 2000\ninactive_file 600\nactive_file 400\n");
+  EXPECT_EQ(available_host_bytes(root), 3000);
+}
+
+TEST_F(FakeRoot, AVersionOneGroupIsMountedAsTheRoot) {
+  write("proc/self/cgroup", "5:cpu:/docker/abc\n4:memory:/docker/abc\n");
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n");
+  write("sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n");
+  EXPECT_EQ(available_host_bytes(root), 4000);
+}
+
+}  // namespace
+}  // namespace slimgrad::detail
