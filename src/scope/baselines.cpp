@@ -43,7 +43,7 @@ bool Baselines::before_backward(Tape& tape, plan::OpId op) {
 
 void Baselines::estimate(Tape& tape, Outlook outlook) const {
   const auto op_count = static_cast<plan::OpId>(tape.trace().ops.size());
-  std::vector<GradientFlow::Bytes> gradients = flow_.estimate(op_count);
+  std::vector<GradientFlow::Bytes> gradients = flow_.estimate(tape.trace());
   int64_t program_bytes = tape.buffers().bytes();
   const int64_t untracked_bytes = live_bytes() - tape.scheduler().held_bytes() - program_bytes;
 
@@ -52,8 +52,13 @@ void Baselines::estimate(Tape& tape, Outlook outlook) const {
     if (!save.waiting) continue;
     if (save.form == Save::Form::kDropped) gradients[save.by].peak += save.view.span_bytes();
     if (save.form == Save::Form::kBits) gradients[save.by].peak += save.plain_bytes;
-    if (save.borrowed && outlook == Outlook::kLikely && tape.trace().values[save.origin].released == plan::kNever) {
-      leaving_bytes[save.by] += tape.trace().values[save.origin].bytes;
+    if (!save.borrowed) continue;
+    // The loss writes its gradient over logits that nobody else holds.
+    const plan::Value& logits = tape.trace().values[save.origin];
+    const bool is_leaving = logits.released == plan::kNever && outlook == Outlook::kLikely;
+    if (is_leaving) leaving_bytes[save.by] += logits.bytes;
+    if (is_leaving || logits.released != plan::kNever) {
+      gradients[save.by].peak = std::max(gradients[save.by].peak - logits.bytes, gradients[save.by].waiting);
     }
   }
   // Unless forward ended on a loss, one is still to come, with temporaries of the output's size.

@@ -15,16 +15,17 @@ using torch::autograd::Node;
 struct Habit {
   enum class Result {
     kNew,
-    kSame,      ///< It passes its gradient on.
-    kReshaped,  ///< Likewise, but it copies one that isn't contiguous.
+    kConvolved,  ///< New, by way of layouts that are oneDNN's own.
+    kSame,       ///< It passes its gradient on.
+    kReshaped,   ///< Likewise, but it copies one that isn't contiguous.
     kPermuted,
     kPart,  ///< Views of parts of its gradient, or a view that expands it.
   };
 
   Result result = Result::kNew;
   /// Temporaries, in units of the gradients that come in and of those that go out.
-  double incoming = 0;
-  double outgoing = 0;
+  int incoming = 0;
+  int outgoing = 0;
 };
 
 Habit habit_of(const Node& node) {
@@ -56,7 +57,7 @@ Habit habit_of(const Node& node) {
                  "LogSoftmax",
                  "NllLoss",
                  "NativeLayerNorm",
-                 "NativeBatchNorm",
+
                  "NativeGroupNorm",
                  "ToCopy",
                  "Slice",
@@ -72,11 +73,13 @@ Habit habit_of(const Node& node) {
                  "AdaptiveAvgPool2D",
                  "MaxPool2DWithIndices",
                  "MseLoss",
-                 "ApplyMask",
-                 "MaxPool",
-                 "CrossEntropy"});
-    add({kNew, 1, 1}, {"Convolution"});  // oneDNN reorders both sides into layouts of its own
-    add({kNew, 1, 0}, {"ScaledDotProductFlashAttentionForCpu", "Sin", "Cos", "Sqrt", "MaskedFill", "Where"});
+                 "SlimDropout",
+                 "SlimMaxPool",
+                 "SlimRelu",
+                 "SlimCrossEntropy"});
+    add({kConvolved}, {"Convolution", "SlimConvolution"});
+    add({kNew, 1, 0}, {"NativeBatchNorm", "SlimBatchNorm", "ScaledDotProductFlashAttentionForCpu", "Sin", "Cos", "Sqrt",
+                       "MaskedFill", "Where"});
     return table;
   }();
   std::string name = node.name();
@@ -100,6 +103,7 @@ class DryRun {
     std::shared_ptr<int64_t> block;  // counts as live for as long as anything refers to it
     bool contiguous = true;
     bool whole = true;
+    bool is_view = false;
   };
 
   /// Returns every node that `roots` lead to, but the weights', in order.
@@ -118,7 +122,7 @@ class DryRun {
   }
 
   /// Returns the peak while `node` runs and hands its results on.
-  int64_t run(Node& node) {
+  int64_t run(Node& node, int64_t forward_workspace_bytes) {
     const Habit habit = habit_of(node);
     std::vector<Gradient> incoming = std::move(states_[&node].gradients);
     if (incoming.empty() && node.num_inputs() > 0) incoming.push_back(allocate(gradient_bytes(node, 0)));
@@ -132,8 +136,7 @@ class DryRun {
       const auto& edge = node.next_edge(i);
       if (!edge.is_valid()) continue;
       const int64_t bytes = gradient_bytes(*edge.function, edge.input_nr);
-      if (habit.result != Habit::Result::kNew && incoming.size() == 1)
-        results[i] = pass_on(incoming[0], habit, bytes == incoming_bytes);
+      if (incoming.size() == 1) results[i] = pass_on(incoming[0], habit, bytes == incoming_bytes);
       if (!results[i].block) {
         results[i] = allocate(bytes);
         new_bytes += bytes;
@@ -141,9 +144,15 @@ class DryRun {
       // A broadcast factor's gradient has the full size first.
       if (bytes < incoming_bytes && node.name().starts_with("Mul")) unreduced_bytes += incoming_bytes;
     }
-    peak_ = live_ + unreduced_bytes +
-            static_cast<int64_t>(habit.incoming * static_cast<double>(incoming_bytes) +
-                                 habit.outgoing * static_cast<double>(new_bytes));
+    int64_t temporary_bytes = unreduced_bytes + habit.incoming * incoming_bytes + habit.outgoing * new_bytes;
+    if (habit.result == Habit::Result::kConvolved) {
+      // The input is reordered even if it gets no gradient, and then forward's workspace tells its size.
+      const int64_t input_bytes = node.next_edge(0).is_valid() ? new_bytes : forward_workspace_bytes + new_bytes;
+      temporary_bytes = input_bytes + std::max(incoming_bytes, new_bytes);
+    } else if (habit.result == Habit::Result::kNew && !incoming.empty() && !incoming[0].contiguous) {
+      temporary_bytes += incoming[0].whole ? incoming_bytes : 0;  // many kernels begin with contiguous()
+    }
+    peak_ = live_ + temporary_bytes;
     incoming.clear();
     for (size_t i = 0; i < results.size(); ++i) {
       if (results[i].block) deliver(node.next_edge(i), std::move(results[i]));
@@ -167,9 +176,11 @@ class DryRun {
 
   static Gradient pass_on(Gradient gradient, const Habit& habit, bool same_size) {
     using enum Habit::Result;
-    if (habit.result == kPart) return {gradient.block, false, false};
+    if (habit.result == kNew || habit.result == kConvolved) return {};
+    if (habit.result == kPart) return {gradient.block, false, false, true};
     if (!same_size || (habit.result == kReshaped && !gradient.contiguous)) return {};
     gradient.contiguous = gradient.contiguous && habit.result != kPermuted;
+    gradient.is_view = gradient.is_view || habit.result != kSame;
     return gradient;
   }
 
@@ -179,7 +190,7 @@ class DryRun {
     Gradient& sum = state.gradients[edge.input_nr];
     if (!sum.block) {
       sum = std::move(gradient);
-    } else if (sum.block.use_count() > 1 || !sum.whole || !sum.contiguous) {  // else the engine adds in place
+    } else if (sum.block.use_count() > 1 || sum.is_view) {  // else the engine adds in place
       sum = allocate(gradient_bytes(*edge.function, edge.input_nr));
     }
     if (--state.producers > 0) return;
@@ -207,7 +218,8 @@ void GradientFlow::add(plan::OpId op, const at::Tensor& result) {
   last_result_bytes_ = result.numel() * result.element_size();
 }
 
-std::vector<GradientFlow::Bytes> GradientFlow::estimate(plan::OpId op_count) const {
+std::vector<GradientFlow::Bytes> GradientFlow::estimate(const plan::Trace& trace) const {
+  const auto op_count = static_cast<plan::OpId>(trace.ops.size());
   std::vector<c10::intrusive_ptr<Node>> alive;
   std::vector<Node*> roots;
   ska::flat_hash_map<Node*, plan::OpId> ops;
@@ -226,7 +238,7 @@ std::vector<GradientFlow::Bytes> GradientFlow::estimate(plan::OpId op_count) con
       current = found->second;
       bytes[current].waiting = run.live_bytes();
     }
-    bytes[current].peak = std::max(bytes[current].peak, run.run(*node));
+    bytes[current].peak = std::max(bytes[current].peak, run.run(*node, trace.ops[current].workspace_bytes));
   }
   return bytes;
 }

@@ -27,12 +27,13 @@ OperatorInfo describe_operator(const c10::OperatorHandle& op) {
     if (alias != nullptr && alias->isWrite()) info.written.push_back(i);
   }
   info.view = info.written.empty() && !schema.returns().empty() && schema.returns()[0].alias_info() != nullptr;
+  info.view = info.view || info.name == "_unsafe_view" || info.name.starts_with("unsafe_split");
   info.in_place = info.written == std::vector<size_t>{0};
   if (info.written.empty() || info.in_place) info.work = replayable_work(name);
   info.generator = argument_index(schema, "generator");
   info.dropout_probability = argument_index(schema, "dropout_p");
   info.substitute = substitute_for(op);
-  if (name == "slimgrad::apply_mask") info.compacts = Compacts::kMask;
+  if (name.starts_with("slimgrad::apply_mask")) info.compacts = Compacts::kMask;
   if (name == "slimgrad::max_pool") info.compacts = Compacts::kIndices;
   info.borrows_input = name == "slimgrad::cross_entropy";
 

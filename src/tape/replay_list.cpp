@@ -1,4 +1,4 @@
-// An operator gets onto this list by passing tests/python/sweeps/test_operators.py, which fails for any name here
+// An operator gets onto this list by passing tests/python/scope/test_operator_sweep.py, which fails for any name here
 // that it didn't see replayed. Left out on purpose:
 //  - those that race, such as index_put_, index_add and scatter with repeated indices;
 //  - those whose result has a size that depends on the data, or that wait for the device;
@@ -25,13 +25,14 @@ constexpr ReplayGroup kReplayGroups[] = {
      "le leaky_relu leaky_relu_ lerp logical_and logical_not logical_or lt masked_fill masked_fill_ maximum mean "
      "minimum mul mul_ nan_to_num ne neg new_full new_ones new_zeros ones ones_like _prelu_kernel reciprocal relu "
      "relu_ repeat roll round rsqrt rsub scalar_tensor sign softshrink sqrt stack sub sub_ sum threshold "
-     "threshold_ tril triu where zero_ zeros zeros_like pow slimgrad::apply_mask"},
+     "threshold_ tril triu where zero_ zeros zeros_like pow slimgrad::apply_mask slimgrad::apply_mask_ slimgrad::relu "
+     "slimgrad::relu_"},
     {Work::kTranscendental,
      "acos asin atan atan2 celu cos cosh elu elu_ erf erfc exp exp_ exp2 expm1 gelu glu log log10 log1p log2 "
      "logaddexp logit mish mish_ sigmoid sigmoid_ silu silu_ sin sinh softplus tan tanh tanh_"},
     {Work::kNormalization,
      "_log_softmax _safe_softmax _softmax linalg_vector_norm logsumexp native_batch_norm native_group_norm "
-     "native_layer_norm std var var_mean _weight_norm_interface"},
+     "native_layer_norm std var var_mean _weight_norm_interface slimgrad::eval_batch_norm"},
     {Work::kWindow,
      "_adaptive_avg_pool2d _adaptive_avg_pool3d avg_pool2d avg_pool3d channel_shuffle cumsum embedding gather "
      "im2col index index_select max_pool2d_with_indices max_pool3d_with_indices pixel_shuffle pixel_unshuffle "
@@ -39,7 +40,7 @@ constexpr ReplayGroup kReplayGroups[] = {
      "upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d "
      "slimgrad::max_pool"},
     {Work::kProduct, "addmm baddbmm bmm mm mv"},
-    {Work::kConvolution, "convolution"},
+    {Work::kConvolution, "convolution slimgrad::convolution"},
     {Work::kAttention, "_scaled_dot_product_flash_attention_for_cpu"},
     {Work::kRandom, "bernoulli_ normal_ uniform_ slimgrad::dropout_mask"},
     {Work::kAllocation, "empty empty_like empty_strided new_empty"},

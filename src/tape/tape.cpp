@@ -234,27 +234,39 @@ SaveId Tape::save(const Call& call, const at::Tensor& tensor, plan::OpId by, con
 }
 
 // Where backward needs what an in-place operator overwrites (SiLU, ReLU6), autograd saves a clone that it makes out of
-// our sight. That clone becomes a value, and the operator is recorded as working on it.
+// our sight. That clone becomes a value.
 void Tape::adopt_clone(Call& call, c10::ArrayRef<Saved*> saved, const plan::Baseline& baseline) {
   const at::Tensor& target = call.arguments[0].toTensor();
   const auto is_clone = [&](const Saved* entry) {
     const at::Tensor& tensor = entry->tensor;
     return is_plain(tensor) && !is_argument(tensor, call.arguments) && !tensor.is_alias_of(target) &&
-           View(tensor) == View(target) && covers_storage(tensor) && can_watch_writes(*storage_of(tensor));
+           tensor.sizes() == target.sizes() && tensor.dtype() == target.dtype() && tensor.numel() > 0 &&
+           covers_storage(tensor) && can_watch_writes(*storage_of(tensor));
   };
-  const auto clone = std::ranges::find_if(saved, is_clone);
+  const auto found = std::ranges::find_if(saved, is_clone);
   const plan::ValueId original = call.overwritten;
-  if (clone == saved.end() || !covers_storage(target) || values_[original].blank) return;
+  if (found == saved.end() || values_[original].blank) return;
+  const at::Tensor& clone = (*found)->tensor;
 
-  const c10::Storage& storage = (*clone)->tensor.storage();
-  const plan::OpId op =
-      values_.add_operator({.inputs = {original}, .overwrites = original, .replayable = true, .baseline = baseline},
-                           {values_.name_of(trace().values[original].producer),
-                            [original](ValueLookup lookup) { return Storages{lookup(original)}; }},
-                           storage, goal_.kind != plan::Goal::Kind::kFree);
-  call.overwritten = trace().ops[op].outputs[0];
-  buffers_.set(storage, call.overwritten);
-  buffers_.set(target.storage(), call.overwritten);
+  plan::Op op{.inputs = {original}, .replayable = true, .baseline = baseline};
+  Values::Operator how{values_.name_of(trace().values[original].producer)};
+  // A clone of the whole storage needs no replay of its own: the operator is recorded as working on it.
+  const bool is_whole = covers_storage(target) && View(clone) == View(target);
+  if (is_whole) {
+    op.overwrites = original;
+    how.recipe = [original](ValueLookup lookup) { return Storages{lookup(original)}; };
+  } else {
+    op.seconds = traffic_cost(2 * bytes_of(clone)).seconds;
+    how.recipe = [original, from = View(target), to = View(clone), device = device_](ValueLookup lookup) {
+      const OwnOperatorsGuard own;
+      return Storages{to.stand_in(device).copy_(from.of(lookup(original))).storage()};
+    };
+  }
+  // The scheduler keeps a discarded value's history only until the next operator, so this one reads it for both.
+  const plan::OpId id = values_.add_operator(std::move(op), std::move(how), clone.storage(), holds_unsaved());
+  const plan::ValueId value = trace().ops[id].outputs[0];
+  buffers_.set(clone.storage(), value);
+  if (is_whole) buffers_.set(target.storage(), call.overwritten = value);
 }
 
 plan::OpId Tape::commit(Call& call, c10::ArrayRef<c10::IValue> results, c10::ArrayRef<Saved*> saved, plan::Op op) {
@@ -288,7 +300,7 @@ plan::OpId Tape::commit(Call& call, c10::ArrayRef<c10::IValue> results, c10::Arr
     op.overwrites = call.overwritten;
   }
   for_each_tensor(call.arguments, [&](const at::Tensor& input) { buffers_.touch(storage_of(input)); });
-  values_.add_operator(std::move(op), std::move(how), outputs.storages, goal_.kind != plan::Goal::Kind::kFree);
+  values_.add_operator(std::move(op), std::move(how), outputs.storages, holds_unsaved());
 
   for (size_t i = 0; i < outputs.storages.size(); ++i) {
     const plan::ValueId value = trace().ops[id].outputs[i];

@@ -78,6 +78,7 @@ class Tape {
   [[nodiscard]] std::string_view find_obstacle(const Call& call, const Outputs& outputs, bool compute_bound);
   Recipe write_recipe(const Call& call, Outputs& outputs, std::vector<plan::ValueId>& inputs);
   SaveId save(const Call& call, const at::Tensor& tensor, plan::OpId by, const at::Tensor& result);
+  [[nodiscard]] bool holds_unsaved() const { return goal_.kind != plan::Goal::Kind::kFree; }
   void adopt_clone(Call& call, c10::ArrayRef<Saved*> saved, const plan::Baseline& baseline);
   void note_dropped_input(const at::Tensor& input, plan::OpId by);
   c10::SmallVector<SaveId, 2> end_value(plan::ValueId value, const c10::Storage& storage, c10::Storage snapshot);

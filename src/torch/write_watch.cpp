@@ -1,9 +1,11 @@
 #include "torch/write_watch.h"
 
+#include <ATen/ops/_lazy_clone_ops.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/SmallVector.h>
 #include <c10/util/flat_hash_map.h>
 #include <pthread.h>
+#include <torch/library.h>
 
 #include <algorithm>
 #include <mutex>
@@ -40,7 +42,18 @@ void free_marked_allocation(void* data) {
   c10::GetCPUAllocator()->raw_deallocate(data);
 }
 
+// Copy-on-write needs the storage's one callback for itself, and asserts that it is free.
+at::Tensor lazy_clone_unwatched(c10::DispatchKeySet keys, const at::Tensor& self) {
+  if (self.has_storage()) notify_write_listeners(self.storage().unsafeGetStorageImpl());
+  constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+  return at::_ops::_lazy_clone::redispatch(keys & kBelow, self);
+}
+
 }  // namespace
+
+TORCH_LIBRARY_IMPL(aten, BackendSelect, library) {  // the one key that every call has
+  library.impl("_lazy_clone", lazy_clone_unwatched);
+}
 
 // PyTorch removes the callback when it returns.
 void notify_write_listeners(c10::StorageImpl* storage) {
