@@ -5,10 +5,10 @@ import math
 import warnings
 
 import pytest
-import slimgrad
+import torch
 from support import same_bits
 
-import torch
+import slimgrad
 
 PLAIN = torch.nn.functional
 SLIM = slimgrad.nn.functional

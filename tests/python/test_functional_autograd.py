@@ -1,13 +1,12 @@
 """The operations among PyTorch's other features: derivatives of every kind, hooks, transforms and errors."""
 
 import pytest
+import torch
 import torch.autograd.forward_ad as forward_ad
 import torch.utils.checkpoint
 from support import same_bits
 from sweeps import PLAIN, SLIM, saved_by, values
 from torch.fx.experimental.proxy_tensor import make_fx
-
-import torch
 
 WEIGHT = torch.linspace(-1, 1, 36, dtype=torch.float64).view(2, 2, 3, 3)
 STATS = torch.tensor([0.5, 2.0], dtype=torch.float64)

@@ -1,10 +1,9 @@
 """The bytes that the operations keep, and their peaks."""
 
 import pytest
+import torch
 from support import memory_of, peak_of, same_bits
 from sweeps import DTYPES, LAYOUTS, PLAIN, SLIM, bytes_saved_by, laid_out, subsets, values
-
-import torch
 
 
 def held_by_graph(call):

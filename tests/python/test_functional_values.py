@@ -5,9 +5,8 @@ import math
 import random
 
 import pytest
-from sweeps import DTYPES, LAYOUTS, assert_as_plain, subsets, values
-
 import torch
+from sweeps import DTYPES, LAYOUTS, assert_as_plain, subsets, values
 
 ELEMENTWISE_SIZES = [(), (0, 3), (1,), (31,), (7, 73), (2, 3, 5, 7), (3, 1, 4, 1), (2, 5, 1, 1), (2, 3, 2, 3, 4)]
 

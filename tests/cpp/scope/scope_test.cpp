@@ -1,0 +1,238 @@
+#include <gtest/gtest.h>
+#include <slimgrad/scope.h>
+#include <torch/nn.h>
+
+#include <future>
+
+#include "memory/meter.h"
+#include "scope/state.h"
+
+namespace slimgrad {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+
+/// Has something for each treatment: a frozen convolution, ReLU, dropout, pooling, batch norm, in-place writes.
+struct ScopedNet {
+  ScopedNet() {
+    torch::manual_seed(0);
+    layers->push_back(torch::nn::Conv2d(torch::nn::Conv2dOptions(4, 4, 3).padding(1)));
+    for (int block = 0; block < 8; ++block) {
+      layers->push_back(torch::nn::Conv2d(torch::nn::Conv2dOptions(4, 4, 3).padding(1)));
+      if (block == 0) layers[1]->named_parameters()["weight"].requires_grad_(false);
+      layers->push_back(torch::nn::BatchNorm2d(4));
+      layers->push_back(torch::nn::ReLU(torch::nn::ReLUOptions(/*inplace=*/true)));
+      layers->push_back(torch::nn::Dropout(0.1));
+      layers->push_back(torch::nn::Functional([](at::Tensor x) { return torch::silu_(x); }));
+    }
+    layers->push_back(torch::nn::MaxPool2d(2));
+  }
+
+  at::Tensor loss() { return layers->forward(input).square().mean(); }
+
+  [[nodiscard]] Tensors state() const {
+    Tensors tensors = layers->buffers();
+    for (const auto& parameter : layers->parameters()) {
+      if (parameter.grad().defined()) tensors.push_back(parameter.grad());
+    }
+    return tensors;
+  }
+
+  torch::nn::Sequential layers;
+  at::Tensor input = torch::linspace(-2, 2, int64_t{8} * 4 * 32 * 32).sin().view({8, 4, 32, 32});
+};
+
+void expect_same_tensors(const Tensors& expected, const Tensors& actual) {
+  ASSERT_EQ(expected.size(), actual.size());
+  for (size_t i = 0; i < expected.size(); ++i) EXPECT_TRUE(torch::equal(expected[i], actual[i])) << "tensor " << i;
+}
+
+struct Trained {
+  Tensors state;
+  int64_t peak_bytes = 0;
+};
+
+Trained train_three_steps(const Scope* scope) {
+  ScopedNet net;
+  Trained result;
+  for (int step = 0; step < 3; ++step) {
+    const auto meter = detail::Meter::start(at::kCPU);
+    (scope != nullptr ? scope->run([&] { return net.loss(); }) : net.loss()).backward();
+    result.peak_bytes = std::max(result.peak_bytes, meter->take_peak_bytes());
+  }
+  result.state = net.state();
+  return result;
+}
+
+Scope evicting_everything() {
+  Scope scope({.verify = true});
+  detail::ScopeState::of(scope).evict_everything();
+  return scope;
+}
+
+at::Tensor sines(at::Tensor x) {
+  for (int depth = 0; depth < 6; ++depth) x = (x.sin() * 1.25).relu_().add(0.5);
+  return x.sum();
+}
+
+TEST(Scope, IsExactAndWithinEachBudget) {
+  const Trained plain = train_three_steps(nullptr);
+  for (const auto budget : {std::optional<int64_t>(), {plain.peak_bytes / 2}, {plain.peak_bytes / 4}, {kMinBudget}}) {
+    const Scope scope({.budget_bytes = budget, .verify = true});
+    const Trained slim = train_three_steps(&scope);
+    expect_same_tensors(plain.state, slim.state);
+    EXPECT_LE(slim.peak_bytes, budget == kMinBudget ? plain.peak_bytes / 3 : budget.value_or(plain.peak_bytes));
+    EXPECT_EQ(scope.stats(/*worst=*/true).peak_bytes, slim.peak_bytes);
+    EXPECT_GT(scope.stats().packed_bytes, 0);
+  }
+  const Scope scope = evicting_everything();
+  expect_same_tensors(plain.state, train_three_steps(&scope).state);
+}
+
+TEST(Scope, RefusesABudgetWithOneThatWorks) {
+  ScopedNet net;
+  const auto meter = detail::Meter::start(at::kCPU);
+  int64_t needed_bytes = 0;
+  try {
+    at::Tensor loss;
+    const auto guard = Scope({.budget_bytes = 1_KiB}).enter();
+    const Label outer("net");
+    const Label inner("all");
+    loss = net.loss();
+  } catch (const BudgetError& error) {
+    EXPECT_NE(std::string(error.what()).find(" in net.all needs "), std::string::npos) << error.what();
+    needed_bytes = error.needed_bytes;
+  }
+  EXPECT_EQ(meter->live_bytes(), 0);
+  const Scope scope({.budget_bytes = needed_bytes});
+  EXPECT_LE(train_three_steps(&scope).peak_bytes, needed_bytes);
+}
+
+TEST(Scope, RejectsSenselessOptions) {
+  EXPECT_THROW(Scope({.budget_bytes = 0}), c10::ValueError);
+  EXPECT_THROW(Scope({.budget_bytes = -1}), c10::ValueError);
+  EXPECT_THROW(Scope({.limit_bytes = -1}), c10::ValueError);
+  EXPECT_THROW(Scope({.budget_bytes = 1_GiB, .limit_bytes = kAutoLimit}), c10::ValueError);
+}
+
+TEST(Scope, HoldsNothingAfterAnException) {
+  ScopedNet net;
+  const Scope scope({.budget_bytes = 1_KiB});
+  const auto meter = detail::Meter::start(at::kCPU);
+  EXPECT_THROW(scope.run([&] { return net.loss().clone().add_(torch::ones({2})); }), c10::Error);
+  EXPECT_THROW(scope.run([&] { throw std::range_error(net.loss().toString()); }), std::range_error);
+  EXPECT_EQ(meter->live_bytes(), 0);
+}
+
+TEST(Scope, RaisesForASavedTensorThatWasChanged) {
+  const auto x = torch::randn({64, 64}, torch::requires_grad());
+  const auto loss = evicting_everything().run([&] {
+    const auto h = x.sin() * 2;
+    auto result = sines(h);
+    h.add_(1);
+    return result;
+  });
+  EXPECT_THROW(loss.backward(), c10::Error);
+}
+
+TEST(Scope, SeesWritesThroughPointers) {
+  const auto program = [](const Scope* scope) {
+    torch::manual_seed(0);
+    const auto x = torch::randn({64, 64}, torch::requires_grad());
+    const auto bias = torch::randn({64});
+    auto* const early_pointer = bias.mutable_data_ptr<float>();
+    const auto forward = [&] {
+      const auto h = std::get<0>(x.sort()) * 1;
+      const auto before = sines(h + bias);
+      h.mutable_data_ptr<float>()[0] = 7;
+      const auto filled = torch::zeros({64, 64});
+      filled.mutable_data_ptr<float>()[1] = 3;
+      return before + sines(h + filled);
+    };
+    const auto loss = scope != nullptr ? scope->run(forward) : forward();
+    early_pointer[0] = 5;
+    loss.backward();
+    return Tensors{x.grad()};
+  };
+  const Scope scope = evicting_everything();
+  expect_same_tensors(program(nullptr), program(&scope));
+  EXPECT_GT(scope.stats().recomputed_ops, 0);
+}
+
+TEST(Scope, GraphOutlivesItAndGivesSecondDerivatives) {
+  const auto x = torch::randn({64, 64}, torch::requires_grad());
+  const auto derivatives = [&](const at::Tensor& loss) {
+    const auto first = torch::autograd::grad({loss}, {x}, {}, /*retain_graph=*/true, /*create_graph=*/true)[0];
+    return Tensors{first, torch::autograd::grad({first.square().sum()}, {x})[0]};
+  };
+  const auto loss = evicting_everything().run([&] { return sines(x); });
+  expect_same_tensors(derivatives(sines(x)), derivatives(loss));
+}
+
+TEST(Scope, KeepAndPausedLeaveTensorsAlone) {
+  const auto x = torch::randn({64, 64}, torch::requires_grad());
+  const Scope scope = evicting_everything();
+  const auto recomputed_bytes = [&](const auto& middle) {
+    scope.run([&] { return middle(x.sin()).sin().sum(); }).backward();
+    return scope.stats().recomputed_bytes;
+  };
+  EXPECT_EQ(recomputed_bytes([](const at::Tensor& h) { return h * 2; }), 16_KiB);
+  EXPECT_NE(scope.explain().find("mul      Float[64, 64]  16 KiB  recomputed"), std::string::npos) << scope.explain();
+  EXPECT_EQ(recomputed_bytes([](const at::Tensor& h) { return keep(h * 2); }), 0);
+  EXPECT_EQ(recomputed_bytes([](const at::Tensor& h) {
+              const auto guard = paused();
+              return h * 2;
+            }),
+            0);
+}
+
+TEST(Scope, SurvivesAFailedAllocationAtEveryPointOfBackward) {
+  struct Saboteur final : detail::PressureListener {
+    int countdown = 0;
+    void on_pressure(int64_t /*bytes*/) override { TORCH_CHECK_WITH(OutOfMemoryError, --countdown != 0, "on purpose"); }
+  };
+  const auto x = torch::randn({64, 64}, torch::requires_grad());
+  const Tensors expected = torch::autograd::grad({sines(x)}, {x});
+  const auto saboteur = std::make_shared<Saboteur>();
+  const auto meter = detail::Meter::start(at::kCPU);
+  meter->call_above(0, saboteur);
+  const Scope scope = evicting_everything();
+  int failures = 0;
+  for (bool failed = true; failed; ++failures) {
+    {
+      const auto loss = scope.run([&] { return sines(x); });
+      saboteur->countdown = failures + 1;
+      try {
+        torch::autograd::grad({loss}, {x}, {}, /*retain_graph=*/true);
+        failed = false;
+      } catch (const c10::OutOfMemoryError&) {
+        EXPECT_EQ(saboteur->countdown, 0);
+      }
+      saboteur->countdown = 0;
+      expect_same_tensors(expected, torch::autograd::grad({loss}, {x}));
+    }
+    ASSERT_EQ(meter->live_bytes(), 0) << "after failure " << failures;
+  }
+  EXPECT_GT(failures, 30);
+}
+
+TEST(ScopeThreads, EachHasAScopeAndBackwardRunsElsewhere) {
+  const auto weight = torch::randn({64, 64}, torch::requires_grad());
+  const auto work = [&](double shift) {
+    const auto x = torch::linspace(0, shift, int64_t{128} * 64).view({128, 64});
+    const auto forward = [&] { return sines(x.matmul(weight).tanh().matmul(weight)); };
+    const auto backward = [&](const at::Tensor& loss) {
+      return std::async(std::launch::async, [&] { return torch::autograd::grad({loss}, {weight}); }).get();
+    };
+    const Tensors expected = backward(forward());
+    const Scope scope({.budget_bytes = kMinBudget});
+    for (int step = 0; step < 10; ++step) expect_same_tensors(expected, backward(scope.run(forward)));
+    EXPECT_GT(scope.stats().recomputed_ops, 0);
+  };
+  auto other = std::async(std::launch::async, work, 1.0);
+  work(2.0);
+  other.get();
+}
+
+}  // namespace
+}  // namespace slimgrad

@@ -1,0 +1,338 @@
+"""Peaks, as PyTorch's profiler sees them."""
+
+import ctypes
+import pickle
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from exactness import differences, state_of
+from support import memory_of, peak_of
+from torch import nn
+
+import slimgrad
+
+
+def mlp(batch=512):
+    model = nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(96, 96), nn.LayerNorm(96), nn.GELU())))
+    x = torch.randn(batch, 96)
+    return model, lambda: model(x).square().mean()
+
+
+def convnet():
+    layers = (layer for _ in range(8) for layer in (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(True)))
+    model = nn.Sequential(*layers, nn.MaxPool2d(4), nn.Flatten(), nn.Linear(512, 10))
+    x, labels = torch.randn(8, 8, 32, 32), torch.randint(10, (8,))
+    return model, lambda: F.cross_entropy(model(x), labels)
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(32, 4, 128, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 4), torch.randn(8, 64, 32)
+    return model, lambda: model(x).sum()
+
+
+def recurrent():
+    model, x = nn.GRU(16, 32), torch.randn(60, 64, 16)
+    return model, lambda: model(x)[1].sum()
+
+
+def relu_mlp():
+    model, x = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU()), torch.randn(512, 64)
+    return model, lambda: model(x).sum()
+
+
+def one_layer():
+    model, x = nn.Linear(64, 4096), torch.randn(64, 64)
+    return model, lambda: model(x).sum()
+
+
+def mostly_weights():
+    model, x = nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(512, 512), nn.Tanh()))), torch.randn(8, 512)
+    return model, lambda: model(x).sum()
+
+
+DEEP = [mlp, convnet, transformer, recurrent]
+
+
+def train(build, budget="plain", steps=3):
+    """The peak of each step, and the state in which they leave the model."""
+    torch.manual_seed(0)
+    model, loss = build()
+    if budget != "plain":
+        slimgrad.slim(model, budget)
+    peaks = [peak_of(lambda: loss().backward()) for _ in range(steps)]
+    return peaks, [*state_of(model), torch.get_rng_state()]
+
+
+@pytest.mark.parametrize("build", DEEP)
+def test_each_budget_is_met_from_the_first_step_or_refused(build):
+    (plain, *_), expected = train(build)
+    met = []
+    for share in (1.0, 0.8, 0.65, 0.5, 0.4, 0.3, 0.25, 0.2, 0.15, 0.1, 0.05, 0.001):
+        budget = int(share * plain)
+        try:
+            peaks, state = train(build, budget)
+            met.append(share)
+        except slimgrad.BudgetError as error:
+            assert budget < error.needed_bytes < 0.6 * plain
+            budget = error.needed_bytes
+            peaks, state = train(build, budget)
+        assert max(peaks) <= budget, share
+        assert differences(expected, state) == []
+    assert met[:4] == [1.0, 0.8, 0.65, 0.5]
+    assert 0.001 not in met
+
+
+@pytest.mark.parametrize("build", [*DEEP, relu_mlp, one_layer, mostly_weights])
+def test_without_a_budget_the_peak_is_never_above_plain(build):
+    plain, slim = train(build)[0], train(build, None)[0]
+    assert all(ours <= theirs for ours, theirs in zip(slim, plain, strict=True)), (slim, plain)
+
+
+@pytest.mark.parametrize("build", DEEP)
+def test_min_saves_most_from_the_first_step(build):
+    assert max(train(build, "min")[0]) < 0.45 * train(build)[0][0]
+
+
+def test_generous_budget_recomputes_nothing():
+    model, loss = mlp()
+    slimgrad.slim(model, "1GiB")
+    for _ in range(2):
+        loss().backward()
+        assert slimgrad.scope_of(model).stats().recomputed_ops == 0
+
+
+def test_frozen_network_keeps_only_bits():
+    model = convnet()[0].eval().requires_grad_(False)
+    x = torch.randn(8, 8, 32, 32, requires_grad=True)
+    slimgrad.slim(model)
+    held = []
+    assert memory_of(lambda: held.append(model(x)))[1] < 8 * x.nbytes / 32 + x.nbytes / 32
+    stats = slimgrad.scope_of(model).stats()
+    assert (stats.kept_bytes, stats.recomputed_bytes, stats.packed_bytes) == (0, 0, 8 * x.nbytes + x.nbytes // 8)
+
+
+def test_batches_of_varying_size_stay_within_the_budget():
+    model = mlp()[0]
+    budget = train(mlp)[0][0] // 2
+    slimgrad.slim(model, budget)
+    for rows in (256, 512, 300, 640, 100, 512, 640):
+        x = torch.randn(rows, 96)
+        assert peak_of(lambda x=x: model(x).square().mean().backward()) <= budget
+
+
+def test_two_forwards_share_the_budget():
+    model, loss = mlp()
+    budget = train(mlp)[0][0] * 2 // 3
+    slimgrad.slim(model, budget)
+    for _ in range(3):
+        assert peak_of(lambda: (loss() + loss()).backward()) <= budget
+
+
+def test_gradients_that_are_cleared_after_forward_are_made_room_for():
+    model, loss = mlp(batch=128)
+    budget = train(lambda: mlp(batch=128))[0][0] // 2
+    slimgrad.slim(model, budget)
+
+    def step():
+        result = loss()
+        model.zero_grad()
+        result.backward()
+
+    assert max(peak_of(step) for _ in range(3)) <= budget
+
+
+def test_loss_outside_the_scope_is_made_room_for():
+    model, x = mlp()[0], torch.randn(512, 96)
+    budget = train(mlp)[0][0] * 3 // 4
+    slimgrad.slim(model, budget)
+    for _ in range(2):
+        assert peak_of(lambda: model(x).repeat(1, 4).sin().sum().backward()) <= budget
+
+
+@pytest.mark.parametrize("outer", [None, "1GiB"])
+def test_inner_scope_tightens_the_outer_one(outer):
+    model, loss = mlp()
+    budget = train(mlp)[0][0] // 2
+    slimgrad.slim(model, budget)
+    scope = slimgrad.Scope(outer)
+
+    def step():
+        with scope:
+            result = loss()
+        result.backward()
+
+    for _ in range(2):
+        assert peak_of(step) <= budget
+        assert scope.stats().peak_bytes == slimgrad.scope_of(model).stats().peak_bytes > 0
+
+
+def test_inner_scope_cannot_loosen_the_outer_one():
+    model, loss = mlp()
+    budget = train(mlp)[0][0] // 2
+    slimgrad.slim(model, "1GiB")
+
+    def step():
+        with slimgrad.Scope(budget):
+            loss().backward()
+
+    assert peak_of(step) <= budget
+
+
+@pytest.mark.parametrize("budget", [None, "min", "3MiB"])
+def test_stats_agree_with_the_profiler_and_with_autograd(budget):
+    loss = mlp()[1]
+    saved = {}
+
+    def note(tensor):
+        if not (tensor if tensor._base is None else tensor._base).is_leaf or tensor.shape == (512, 1):
+            saved[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loss()
+    scope = slimgrad.Scope(budget)
+
+    def step():
+        with scope:
+            result = loss()
+        result.backward()
+
+    peak, stats = peak_of(step), scope.stats()
+    assert stats.peak_bytes == peak
+    assert stats.plain_saved_bytes == sum(tensor.nbytes for tensor in saved.values())
+    assert (
+        stats.plain_saved_bytes == stats.kept_bytes + stats.dropped_bytes + stats.packed_bytes + stats.recomputed_bytes
+    )
+    assert min(stats.recomputed_bytes, stats.recomputed_ops, stats.recompute_seconds) > 0
+    assert stats.over_budget_bytes == stats.offloaded_bytes == 0
+    assert str(stats).splitlines()[0].split()[0] == "peak"
+
+
+def test_worst_stats_are_those_of_the_highest_peak():
+    model = slimgrad.slim(mlp()[0])
+    peaks = [peak_of(lambda rows=rows: model(torch.randn(rows, 96)).sum().backward()) for rows in (64, 512, 128)]
+    scope = slimgrad.scope_of(model)
+    assert scope.stats().peak_bytes <= peaks[2] < scope.stats(worst=True).peak_bytes <= peaks[1]
+
+
+def test_budget_error_says_what_is_in_the_way_and_what_works():
+    from accelerate.utils.memory import should_reduce_batch_size
+
+    model, loss = convnet()
+    slimgrad.slim(model, "100KiB")
+    with pytest.raises(
+        torch.OutOfMemoryError, match=r"100 KiB is too small.* out of memory\..*convolution in \d"
+    ) as caught:
+        loss()
+    error = caught.value
+    assert isinstance(error, slimgrad.BudgetError)
+    assert should_reduce_batch_size(error)
+    assert pickle.loads(pickle.dumps(error)).needed_bytes == error.needed_bytes
+    suggested = str(error).split("Raise the budget to ")[1].split(",")[0]
+    slimgrad.slim(model, suggested)
+    assert peak_of(lambda: loss().backward()) <= error.needed_bytes
+
+
+def test_budget_error_holds_no_memory_and_the_scope_works_again():
+    model = slimgrad.slim(mlp()[0], "1MiB")
+    x, errors = torch.randn(4096, 96), []
+
+    def refused():
+        try:
+            model(x)
+        except slimgrad.BudgetError as error:
+            errors.append(error)
+
+    assert memory_of(refused)[1] <= x.nbytes  # the traceback's frames hold nothing of ours
+    assert len(errors) == 1
+    assert peak_of(lambda: model(x[:64]).sum().backward()) <= 2**20
+
+
+def test_impossible_budget_raises_when_backward_is_inside_the_block():
+    loss = mlp()[1]
+    with warnings.catch_warnings(), pytest.raises(slimgrad.BudgetError), slimgrad.Scope(1000):
+        warnings.simplefilter("ignore")
+        loss().backward()
+
+
+def test_backward_overshoots_warns_once_and_reports_it():
+    class Greedy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad + torch.zeros(8 * 2**20, dtype=torch.uint8)[0]
+
+    loss, scope = mlp()[1], slimgrad.Scope("4MiB")
+    with pytest.warns(UserWarning, match="over its budget") as caught:
+        for _ in range(3):
+            with scope:
+                result = Greedy.apply(loss())
+            result.backward()
+            assert 4 * 2**20 <= scope.stats().over_budget_bytes < 8 * 2**20
+    assert len(caught) == 1
+
+
+def test_outputs_that_the_loss_ignores_do_not_join_two_steps():
+    model, x = slimgrad.slim(mlp()[0], "3MiB"), torch.randn(512, 96)
+    scope = slimgrad.scope_of(model)
+    sizes = set()
+    for _ in range(4):
+        with scope:
+            out = model(x)
+            ignored = out.tanh()  # its graph lives until the next forward is over
+        out.sum().backward()
+        sizes.add(scope.stats().plain_saved_bytes)
+    assert len(sizes) == 1
+    assert ignored.requires_grad
+
+
+def resident_bytes():
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0])
+
+
+def test_limit_leaves_a_budget_above_resident_memory():
+    model, loss = mlp(batch=16384)
+    plain = peak_of(lambda: loss().backward())
+
+    ctypes.CDLL(None).malloc_trim(0)
+    slimgrad.empty_cache()
+    slimgrad.slim(model, limit=resident_bytes() + 150 * 2**20)
+    assert peak_of(lambda: loss().backward()) < 150 * 2**20 < plain
+
+    slimgrad.slim(model, limit="10MiB")
+    with pytest.raises(slimgrad.BudgetError, match="Raise the limit by"):
+        loss()
+
+
+def test_auto_limit_recomputes_nothing_where_there_is_room():
+    model, loss = mlp()
+    slimgrad.slim(model, limit="auto")
+    loss().backward()
+    stats = slimgrad.scope_of(model).stats()
+    assert stats.kept_bytes == stats.plain_saved_bytes > 0
+
+
+@pytest.mark.parametrize("size", ["1,5GB", 0.5, 1.0, -1, 0, "", "GiB", "2 GiG", "0.5", "1e9", True, [1], "auto", 2**70])
+def test_senseless_budget_shows_the_accepted_forms(size):
+    with pytest.raises(ValueError, match=r'budget=.*"2GiB".*"min"'):
+        slimgrad.Scope(size)
+
+
+@pytest.mark.parametrize(
+    ("size", "shown"), [("1k", "1 KiB"), (" 2 kB ", "1.96 KiB"), (3e3, "2.93 KiB"), (512, "512 B")]
+)
+def test_budget_is_read_as_people_type_it(size, shown):
+    with pytest.raises(slimgrad.BudgetError, match=f"a budget of {shown} is"), slimgrad.Scope(size):
+        torch.randn(4096, requires_grad=True).sin()
+
+
+def test_budget_and_limit_exclude_each_other():
+    with pytest.raises(ValueError, match="not both"):
+        slimgrad.Scope("1GiB", limit="2GiB")
