@@ -1,6 +1,7 @@
-# make demo    train a small GPT, plain and in half the memory (TEXT=file to choose the text)
-# make test    run every test
-# make lint    check formatting, lints and types; `make format` mends what it can
+# make demo         train a small GPT, plain and in half the memory (TEXT=file to choose the text)
+# make test         run every test
+# make test-full    also the sweeps in whole, which takes about half an hour
+# make lint         check formatting, lints and types; `make format` mends what it can
 #
 # Each sets up .venv first. PYTHON= names the interpreter to make it from; if that has PyTorch, it is used.
 
@@ -13,7 +14,7 @@ CXX_FILES = $(shell find include src python tests examples benchmarks -name '*.h
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python -DSLIMGRAD_DEVELOP=ON -DCMAKE_UNITY_BUILD=ON
 JOBS ?= $(shell nproc)
 
-.PHONY: demo build test test-cpp test-python lint format clean
+.PHONY: demo build test test-full test-cpp test-python test-asan test-tsan lint format clean
 
 demo: $(BUILD)/build.ninja
 	cmake --build $(BUILD) -j $(JOBS) --target byte_gpt
@@ -24,17 +25,34 @@ build: $(BUILD)/build.ninja
 
 test: test-cpp test-python
 
+test-full: test-cpp
+	$(MAKE) test-python PYTEST_FLAGS='--full -rP'
+
 test-cpp: build
 	ctest --test-dir $(BUILD) --output-on-failure
 
 test-python: build .venv/dev.stamp
-	SLIMGRAD_BUILD_DIR=$(abspath $(BUILD)) $(BIN)/python -m pytest -q
+	SLIMGRAD_BUILD_DIR=$(abspath $(BUILD)) $(BIN)/python -m pytest -q $(PYTEST_FLAGS)
 
-lint: $(BUILD)/build.ninja .venv/dev.stamp
+# The C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer.
+test-asan: | .venv/build.stamp
+	$(CONFIGURE) -B build/asan -DSLIMGRAD_SANITIZE=address,undefined -DCMAKE_UNITY_BUILD_BATCH_SIZE=32
+	cmake --build build/asan -j $(JOBS) --target plan_test slimgrad_test
+	SLIMGRAD_PAGE_POOL=0 ctest --test-dir build/asan -j $(JOBS) --output-on-failure
+
+# The threaded ones under ThreadSanitizer, which can't see the locks inside LibTorch and OpenMP.
+test-tsan: | .venv/build.stamp
+	$(CONFIGURE) -B build/tsan -DSLIMGRAD_SANITIZE=thread -DCMAKE_UNITY_BUILD_BATCH_SIZE=32
+	cmake --build build/tsan -j $(JOBS) --target slimgrad_test
+	OMP_NUM_THREADS=1 TSAN_OPTIONS=ignore_noninstrumented_modules=1 \
+		build/tsan/tests/cpp/slimgrad_test --gtest_filter='*Thread*'
+
+lint: .venv/dev.stamp
 	clang-format --dry-run --Werror $(CXX_FILES)
 	ruff format --check .
 	ruff check .
 	mypy
+	python tools/tidy.py $(JOBS)
 
 format: .venv/dev.stamp
 	clang-format -i $(CXX_FILES)
