@@ -11,6 +11,8 @@ namespace {
 constexpr int64_t kWalkCreditPerOffer = 48;
 constexpr int64_t kShortestWalk = 8;
 constexpr int32_t kMostReadersInStretch = 32;
+constexpr int kFreeReturns = 1;
+constexpr int kMostDoublings = 30;
 constexpr double kAdvisedDiscount = 1e-6;
 
 }  // namespace
@@ -20,7 +22,8 @@ void Victims::offer(const Ledger& ledger, ValueId value, bool advised) {
   Candidate& candidate = candidates_[value];
   if (!candidate.offered) bytes_ += ledger[value].bytes;
   if (!candidate.waiting) waiting_.push_back(value);
-  candidate = {ledger.replay_seconds(ledger[value].producer), candidate.version + 1, true, advised, true};
+  candidate = {
+      ledger.replay_seconds(ledger[value].producer), candidate.version + 1, true, advised, true, candidate.times_taken};
   walk_credit_ += kWalkCreditPerOffer;
 }
 
@@ -45,6 +48,7 @@ ValueId Victims::take(const Ledger& ledger, OpId cursor) {
     best.score = score(ledger, best.value, cursor);
     if (best.score <= promised || heap_.empty() || best.score <= heap_.front().score) {
       known_stretch_[ledger[best.value].producer] = candidate.seconds;
+      ++candidate.times_taken;
       remove(ledger, best.value);
       ++changes_;
       return best.value;
@@ -62,7 +66,10 @@ double Victims::score(const Ledger& ledger, ValueId value, OpId cursor) const {
   // On a chain, the best stretches between checkpoints grow as the square root of their distance.
   const double distance = std::sqrt(std::max(cursor - due, 0) + 1);
   const Candidate& candidate = candidates_[value];
-  return candidate.seconds * (candidate.advised ? kAdvisedDiscount : 1) / (static_cast<double>(state.bytes) * distance);
+  // What keeps coming back, such as a recurrent layer's input projection, is dearer than one replay of it.
+  const double returns = std::exp2(std::clamp(candidate.times_taken - kFreeReturns, 0, kMostDoublings));
+  return candidate.seconds * returns * (candidate.advised ? kAdvisedDiscount : 1) /
+         (static_cast<double>(state.bytes) * distance);
 }
 
 double Victims::stretch_seconds(const Ledger& ledger, ValueId value) {

@@ -30,6 +30,7 @@ class Victims {
     bool offered = false;
     bool advised = false;
     bool waiting = false;
+    int times_taken = 0;
   };
   struct Entry {
     double score;

@@ -11,7 +11,7 @@ namespace {
 constexpr double kCallSeconds = 2e-6;
 constexpr double kBytesPerSecond = 40e9;
 constexpr double kMultiplyAddsPerSecond = 75e9;
-constexpr double kRandomBytesPerSecond = 1e9;
+constexpr double kRandomBytesPerSecond = 2e9;
 
 double multiply_adds(Work work, c10::ArrayRef<c10::IValue> arguments, const at::Tensor& result) {
   const auto count = [](const at::Tensor& tensor) { return static_cast<double>(tensor.numel()); };

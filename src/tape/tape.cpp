@@ -157,6 +157,7 @@ std::string_view Tape::find_obstacle(const Call& call, const Outputs& outputs, b
 
   std::string_view obstacle;
   int64_t copy_bytes = 0;
+  int64_t served_bytes = outputs.records[0].bytes;
   for_each_input(call, [&](const at::Tensor& input, bool is_read) {
     if (!is_read) return;
     const plan::ValueId value = buffers_.find(storage_of(input));
@@ -164,6 +165,9 @@ std::string_view Tape::find_obstacle(const Call& call, const Outputs& outputs, b
       const auto bytes = sources_.copy_bytes(input);
       if (!bytes) obstacle = "one of its inputs can't be copied";
       copy_bytes += bytes.value_or(0);
+      // One copy serves every operator that reads the same bytes, so those that went without count too.
+      if (bytes > 0)
+        served_bytes = std::max(served_bytes, wanted_for_bytes_[storage_of(input)] += outputs.records[0].bytes);
     } else if (values_[value].blank &&
                !(info.fills && input.is_same(call.arguments[0].toTensor()) && covers_storage(input))) {
       obstacle = "it was computed from uninitialised memory";
@@ -175,10 +179,12 @@ std::string_view Tape::find_obstacle(const Call& call, const Outputs& outputs, b
 
   // Without a budget the peak must not rise, so copies are paid for out of what has been saved.
   const bool is_paid = !is_free || copied_bytes_ + copy_bytes <= (values_.evicted_bytes() + saves_.packed_bytes()) / 2;
-  const bool is_small =
-      copy_bytes <= std::max(kAlwaysCopiedBytes, outputs.records[0].bytes / kOutputBytesPerCopiedByte);
+  const bool is_small = copy_bytes <= std::max(kAlwaysCopiedBytes, served_bytes / kOutputBytesPerCopiedByte);
   if (copy_bytes > 0 && !(is_small && is_paid)) {
     return "one of its inputs is large, and the program is free to change it before backward";
+  }
+  if (copy_bytes > 0) {
+    for_each_tensor(call.arguments, [&](const at::Tensor& input) { wanted_for_bytes_.erase(storage_of(input)); });
   }
   copied_bytes_ += copy_bytes;
   return {};

@@ -92,6 +92,7 @@ class Tape {
   Saves saves_;
   std::shared_ptr<const KernelState> kernel_state_;
   ska::flat_hash_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> kept_;
+  ska::flat_hash_map<const c10::StorageImpl*, int64_t> wanted_for_bytes_;  // only a hint: keys may be reused
   int64_t copied_bytes_ = 0;
 };
 

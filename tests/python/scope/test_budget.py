@@ -35,6 +35,18 @@ def transformer():
 
 
 def recurrent():
+    class Loop(nn.LSTMCell):
+        def forward(self, sequence):
+            state = None
+            for row in sequence:
+                state = super().forward(row, state)
+            return state[0]
+
+    model, x = Loop(128, 48), torch.randn(100, 64, 128)
+    return model, lambda: model(x).sum()
+
+
+def gru():
     model, x = nn.GRU(16, 32), torch.randn(60, 64, 16)
     return model, lambda: model(x)[1].sum()
 
@@ -86,7 +98,14 @@ def test_each_budget_is_met_from_the_first_step_or_refused(build):
     assert 0.001 not in met
 
 
-@pytest.mark.parametrize("build", [*DEEP, relu_mlp, one_layer, mostly_weights])
+def test_gru_gets_close_to_the_floor_that_its_input_projection_sets():
+    # The gradient of the projection exists twice at the end of backward, which is 0.55 of plain's peak.
+    plain = train(gru)[0][0]
+    for share in (0.9, 0.8):
+        assert max(train(gru, int(share * plain))[0]) <= share * plain
+
+
+@pytest.mark.parametrize("build", [*DEEP, gru, relu_mlp, one_layer, mostly_weights])
 def test_without_a_budget_the_peak_is_never_above_plain(build):
     plain, slim = train(build)[0], train(build, None)[0]
     assert all(ours <= theirs for ours, theirs in zip(slim, plain, strict=True)), (slim, plain)
