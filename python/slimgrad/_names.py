@@ -1,5 +1,6 @@
 """The names by which `explain` and `BudgetError` refer to modules."""
 
+import itertools
 import weakref
 from types import FrameType
 
@@ -13,26 +14,35 @@ _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 _names: dict[int, tuple["weakref.ref[nn.Module]", str]] = {}
 
 
-def name_modules(root: nn.Module) -> None:
+def name_modules(root: nn.Module, prefix: str = "") -> None:
     """Names the modules under `root` as its `named_modules` does."""
-    for name, module in root.named_modules():
+    for name, module in root.named_modules(prefix=prefix):
         key = id(module)
         _names[key] = weakref.ref(module, lambda _, key=key: _names.pop(key, None)), name  # type: ignore[misc]
 
 
+def _learn_names(frame: FrameType | None) -> None:
+    """Names each module that is being called after the one that calls it, from the outermost on."""
+    callers = []
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL:
+            callers.append(frame.f_locals["self"])
+        frame = frame.f_back
+    if id(callers[-1]) not in _names:
+        name_modules(callers[-1])
+    for caller, module in itertools.pairwise(reversed(callers)):
+        place = _names[id(caller)][1]
+        if id(module) not in _names:  # added since
+            name_modules(caller, place)
+        if id(module) not in _names:  # not registered at all
+            name_modules(module, f"{place}.{type(module).__name__}".lstrip("."))
+
+
 def _name_in(frame: FrameType) -> str:
-    """The name of the module that `frame` calls, within the outermost module that is being called."""
+    """The name of the module that `frame` calls."""
     module = frame.f_locals["self"]
     if id(module) not in _names:
-        callers = []
-        outer: FrameType | None = frame
-        while outer is not None:
-            if outer.f_code is _MODULE_CALL:
-                callers.append(outer.f_locals["self"])
-            outer = outer.f_back
-        for root in reversed(callers):
-            if id(module) not in _names:
-                name_modules(root)
+        _learn_names(frame)
     return _names[id(module)][1] or type(module).__name__
 
 
