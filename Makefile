@@ -14,7 +14,7 @@ CXX_FILES = $(shell find include src python tests examples benchmarks -name '*.h
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python -DSLIMGRAD_DEVELOP=ON -DCMAKE_UNITY_BUILD=ON
 JOBS ?= $(shell nproc)
 
-.PHONY: demo build test test-full test-cpp test-python test-asan test-tsan lint format clean
+.PHONY: demo build test test-full test-cpp test-python test-asan test-tsan bench lint format clean
 
 demo: $(BUILD)/build.ninja
 	cmake --build $(BUILD) -j $(JOBS) --target byte_gpt
@@ -46,6 +46,11 @@ test-tsan: | .venv/build.stamp
 	cmake --build build/tsan -j $(JOBS) --target slimgrad_test
 	OMP_NUM_THREADS=1 TSAN_OPTIONS=ignore_noninstrumented_modules=1 \
 		build/tsan/tests/cpp/slimgrad_test --gtest_filter='*Thread*'
+
+bench: build .venv/dev.stamp
+	python benchmarks/training.py
+	python benchmarks/overhead.py
+	python benchmarks/skip_init.py
 
 lint: .venv/dev.stamp
 	clang-format --dry-run --Werror $(CXX_FILES)
