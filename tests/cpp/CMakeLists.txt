@@ -12,7 +12,13 @@ add_test(NAME plan COMMAND plan_test)
 
 file(GLOB_RECURSE tests CONFIGURE_DEPENDS *.cpp)
 list(REMOVE_ITEM tests ${plan_tests})
-add_executable(slimgrad_test ${tests})
+find_package(Python REQUIRED COMPONENTS Interpreter)
+file(GLOB pages CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/README.md" "${PROJECT_SOURCE_DIR}/docs/*.md")
+add_custom_command(OUTPUT docs_test.cpp
+  COMMAND Python::Interpreter "${PROJECT_SOURCE_DIR}/tools/doc_snippets.py" docs_test.cpp
+  DEPENDS ${pages} "${PROJECT_SOURCE_DIR}/tools/doc_snippets.py")
+set_source_files_properties(docs_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -Wno-unused)
+add_executable(slimgrad_test ${tests} docs_test.cpp)
 target_include_directories(slimgrad_test PRIVATE .)
 target_link_libraries(slimgrad_test PRIVATE slimgrad GTest::gtest_main)
 slimgrad_configure(slimgrad_test)
