@@ -105,6 +105,9 @@ int main(int argc, char** argv) {
     const bool identical = torch::equal(plain.weights, slim.weights);
     std::printf("final weights identical: %s\n", identical ? "yes" : "NO");
     return identical ? 0 : 1;
+  } catch (const c10::Error& error) {
+    std::fprintf(stderr, "byte_gpt: %s\n", error.what_without_backtrace());
+    return 2;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "byte_gpt: %s\n", error.what());
     return 2;

@@ -1,4 +1,4 @@
-"""The names by which `explain` and `BudgetError` refer to modules."""
+"""Which module is running, and the name by which `explain` and `BudgetError` refer to it."""
 
 import itertools
 import weakref
@@ -19,6 +19,13 @@ def name_modules(root: nn.Module, prefix: str = "") -> None:
     for name, module in root.named_modules(prefix=prefix):
         key = id(module)
         _names[key] = weakref.ref(module, lambda _, key=key: _names.pop(key, None)), name  # type: ignore[misc]
+
+
+def module_being_called(frame: FrameType | None) -> nn.Module | None:
+    """The innermost one. The frame that is read for it holds nothing but the call's arguments."""
+    while frame is not None and frame.f_code is not _MODULE_CALL:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
 
 
 def _learn_names(frame: FrameType | None) -> None:

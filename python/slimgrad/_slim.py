@@ -1,12 +1,13 @@
 """A memory budget around every forward of a model."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from ._names import name_modules
+from ._names import module_being_called, name_modules
 from ._scope import Scope, Size
 
 _ModuleT = TypeVar("_ModuleT", bound=nn.Module)
@@ -19,12 +20,16 @@ class SlimForward:
     def __init__(self, model: nn.Module, scope: Scope) -> None:
         self.model = model
         self.scope: Scope | None = scope
-        self.replaced: Callable[..., Any] | None = vars(model).get("forward")
+        is_scripted = isinstance(model, torch.jit.ScriptModule)  # its class has no forward to fall back on
+        self.replaced: Callable[..., Any] | None = model.forward if is_scripted else vars(model).get("forward")
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The model's own forward, which is where `inspect.signature` looks."""
-        return self.replaced or type(self.model).forward.__get__(self.model)
+        return self._forward_of(self.model)
+
+    def _forward_of(self, model: nn.Module) -> Callable[..., Any]:
+        return self.replaced or type(model).forward.__get__(model)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__name__", "__qualname__", "__annotations__", "__code__", "__globals__", "__defaults__"):
@@ -33,12 +38,17 @@ class SlimForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # A compiled graph decides for itself what to save.
-        if self.scope is None or not torch.is_grad_enabled() or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
+        # A shallow copy of the model, such as DataParallel's, shares this object, and must run as itself.
+        caller = module_being_called(sys._getframe(1))
+        forward = self._forward_of(caller if caller is not None and vars(caller).get("forward") is self else self.model)
+        if self.scope is None or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
         # Not `with`: if Ctrl-C comes between any two lines here, the scope is still left when this frame goes.
         entered = self.scope._native.enter()
         try:
-            results = [self.__wrapped__(*args, **kwargs)]
+            results = [forward(*args, **kwargs)]
             entered.leave()
             return results[0]
         finally:

@@ -59,7 +59,12 @@ class DropoutBackward final : public BackwardNode {
   variable_list backward(const variable_list& grads) override {
     const at::Tensor& grad = grads[0];
     if (allows_fast_backward(grad) && lines_up(grad, noise_)) return {apply_mask(grad, saved(0), p_)};
-    return {grad * dropout_noise(saved(0), noise_, p_)};
+    at::Tensor noise = dropout_noise(saved(0), noise_, p_);
+    // The gradient of a sum has no layout of its own, so the product has the noise's and can take its place.
+    const bool is_uniform = std::ranges::all_of(grad.strides(), [](int64_t stride) { return stride == 0; });
+    const bool in_place =
+        is_uniform && allows_fast_backward(grad) && grad.dtype() == noise.dtype() && noise.is_contiguous();
+    return {in_place ? noise.mul_(grad) : grad * noise};
   }
 
   Geometry noise_;

@@ -13,6 +13,7 @@ struct Goal {
   };
 
   Kind kind = Kind::kFree;
+  /// With kLeast, that of a scope around it or inside it, if any: it decides on errors and warnings, not on evictions.
   int64_t budget_bytes = 0;
   /// Smaller values aren't worth a replay.
   int64_t min_evicted_bytes = 1024;

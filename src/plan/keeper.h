@@ -40,6 +40,7 @@ class Keeper {
   void release(ValueId value);
   [[nodiscard]] bool is_relied_on(ValueId value) const;
   void discard(ValueId value);
+  void forget_discarded();
   void set_readable(ValueId source, bool readable);
   bool make_room(int64_t incoming_bytes);
 
@@ -85,7 +86,6 @@ class Keeper {
   bool try_evict(ValueId value);
   void drop(ValueId value);
   void review_refused();
-  void forget_discarded();
 
   // Bringing back.
   void turn_to(OpId by);

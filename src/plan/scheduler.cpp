@@ -82,6 +82,10 @@ void Scheduler::discard(ValueId value) {
   state_->keeper.discard(value);
 }
 
+void Scheduler::forget_discarded() {
+  state_->keeper.forget_discarded();
+}
+
 void Scheduler::set_readable(ValueId source, bool readable) {
   OpId& withdrawn = state_->trace.values[source].withdrawn;
   if (!readable && !state_->in_backward) withdrawn = std::min(withdrawn, state_->now());

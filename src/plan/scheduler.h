@@ -75,6 +75,9 @@ class Scheduler {
   /// and stays needed until the next `add_op`, which may be the operator that overwrites it.
   void discard(ValueId value);
 
+  /// The history of a discarded value is kept for the operator that overwrites it. This says that none will come.
+  void forget_discarded();
+
   /// A source whose memory has been taken away for a while (as FSDP does between a block's forward and its backward)
   /// is not readable. What was evicted before may go on relying on it, but no further value may come to.
   void set_readable(ValueId source, bool readable);

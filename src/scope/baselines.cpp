@@ -43,7 +43,7 @@ bool Baselines::before_backward(Tape& tape, plan::OpId op) {
 
 void Baselines::estimate(Tape& tape, Outlook outlook) const {
   const auto op_count = static_cast<plan::OpId>(tape.trace().ops.size());
-  std::vector<GradientFlow::Bytes> gradients = flow_.estimate(tape.trace());
+  std::vector<GradientFlow::Bytes> gradients = flow_.estimate(tape.trace(), /*cautious=*/outlook == Outlook::kSafe);
   int64_t program_bytes = tape.buffers().bytes();
   const int64_t untracked_bytes = live_bytes() - tape.scheduler().held_bytes() - program_bytes;
 
@@ -62,14 +62,15 @@ void Baselines::estimate(Tape& tape, Outlook outlook) const {
     }
   }
   // Unless forward ended on a loss, one is still to come, with temporaries of the output's size.
-  if (outlook != Outlook::kStarted)
-    gradients.back().peak += flow_.last_result_bytes() * (outlook == Outlook::kLikely ? 2 : 4);
+  if (outlook == Outlook::kSafe) gradients.back().peak += 2 * flow_.last_result_bytes();
 
   for (plan::OpId op = op_count - 1; op >= 0; --op) {
     // What custom functions and other people's hooks have saved goes as backward passes it.
     const int64_t untracked = static_cast<size_t>(op) < entries_.size()
                                   ? std::min(entries_[op].untracked_bytes, untracked_bytes)
                                   : untracked_bytes;
+    if (outlook == Outlook::kSafe)
+      gradients[op].peak += std::max<int64_t>(gradients[op].peak - gradients[op].waiting, 0) / 4;
     plan::Baseline& baseline = tape.scheduler().baseline(op);
     baseline.waiting_bytes = untracked + program_bytes + gradients[op].waiting;
     baseline.backward_bytes = untracked + program_bytes + gradients[op].peak;

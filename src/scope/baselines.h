@@ -45,8 +45,8 @@ class Baselines {
   /// How much to assume of the rest of the step.
   enum class Outlook {
     kStarted,  ///< Backward has begun, so all that the program holds is known.
-    kLikely,   ///< Logits go once their loss is taken; a loss outside the scope is a simple one.
-    kSafe,
+    kLikely,   ///< Logits go once their loss is taken; a loss outside the scope needs nothing.
+    kSafe,     ///< Neither, and temporaries are larger than expected.
   };
 
   /// Fills in the backward baselines of the tape's trace, from the graph or from a measured step just like it.

@@ -28,7 +28,7 @@ struct Habit {
   int outgoing = 0;
 };
 
-Habit habit_of(const Node& node) {
+Habit habit_of(const Node& node, bool cautious) {
   using enum Habit::Result;
   static const auto* const habits = [] {
     auto* table = new std::unordered_map<std::string, Habit>;
@@ -80,12 +80,13 @@ Habit habit_of(const Node& node) {
     add({kConvolved}, {"Convolution", "SlimConvolution"});
     add({kNew, 1, 0}, {"NativeBatchNorm", "SlimBatchNorm", "ScaledDotProductFlashAttentionForCpu", "Sin", "Cos", "Sqrt",
                        "MaskedFill", "Where"});
+    add({kNew, 4, 2}, {"MkldnnRnnLayer"});
     return table;
   }();
   std::string name = node.name();
   name = name.substr(0, name.rfind("Backward"));
   const auto found = habits->find(name.substr(name.rfind(':') + 1));
-  return found == habits->end() ? Habit{kNew, 1, 1} : found->second;
+  return found == habits->end() ? Habit{kNew, cautious ? 3 : 1, cautious ? 2 : 1} : found->second;
 }
 
 int64_t gradient_bytes(const Node& node, size_t input) {
@@ -94,6 +95,28 @@ int64_t gradient_bytes(const Node& node, size_t input) {
   auto bytes = static_cast<int64_t>(metadata.dtype().itemsize());
   for (const c10::SymInt& size : metadata.shape_as_dim_vector()) bytes *= size.maybe_as_int().value_or(1);
   return bytes;
+}
+
+/// What oneDNN adds to a gradient by rounding its channels up to a vector's width.
+int64_t padding_bytes(const Node& node, size_t input) {
+  constexpr int64_t kLanes = 16;
+  const int64_t bytes = gradient_bytes(node, input);
+  const auto& metadata = node.input_metadata(input);
+  if (bytes == 0 || !metadata.device().is_cpu() || metadata.shape_as_dim_vector().size() < 2) return 0;
+  const int64_t channels = metadata.shape_as_dim_vector()[1].maybe_as_int().value_or(kLanes);
+  return bytes / channels * ((kLanes - channels % kLanes) % kLanes);
+}
+
+/// A grouped kernel that is wider than its image makes oneDNN pad each group's weights to a block of 16 by 16.
+int64_t fallback_bytes(const Node& convolution) {
+  constexpr int64_t kBlock = 256;
+  const auto& weight = convolution.next_edge(1);
+  if (!weight.is_valid() || convolution.input_metadata(0).was_default_constructed()) return 0;
+  const auto kernel = weight.function->input_metadata(weight.input_nr).shape_as_dim_vector();
+  const auto& result = convolution.input_metadata(0);
+  const bool falls_back =
+      result.device().is_cpu() && kernel[1] == 1 && kernel.back() > result.shape_as_dim_vector().back();
+  return falls_back ? kBlock * gradient_bytes(*weight.function, weight.input_nr) : 0;
 }
 
 /// Runs backward on counters, in the engine's order: the latest node first, and a weight's as soon as it is ready.
@@ -105,6 +128,8 @@ class DryRun {
     bool whole = true;
     bool is_view = false;
   };
+
+  explicit DryRun(bool cautious) : cautious_(cautious) {}
 
   /// Returns every node that `roots` lead to, but the weights', in order.
   std::vector<Node*> discover(std::vector<Node*> roots) {
@@ -123,7 +148,7 @@ class DryRun {
 
   /// Returns the peak while `node` runs and hands its results on.
   int64_t run(Node& node, int64_t forward_workspace_bytes) {
-    const Habit habit = habit_of(node);
+    const Habit habit = habit_of(node, cautious_);
     std::vector<Gradient> incoming = std::move(states_[&node].gradients);
     if (incoming.empty() && node.num_inputs() > 0) incoming.push_back(allocate(gradient_bytes(node, 0)));
     int64_t incoming_bytes = 0;
@@ -147,10 +172,13 @@ class DryRun {
     int64_t temporary_bytes = unreduced_bytes + habit.incoming * incoming_bytes + habit.outgoing * new_bytes;
     if (habit.result == Habit::Result::kConvolved) {
       // The input is reordered even if it gets no gradient, and then forward's workspace tells its size.
-      const int64_t input_bytes = node.next_edge(0).is_valid() ? new_bytes : forward_workspace_bytes + new_bytes;
-      temporary_bytes = input_bytes + std::max(incoming_bytes, new_bytes);
+      const auto& input = node.next_edge(0);
+      const int64_t input_bytes = input.is_valid() ? padding_bytes(*input.function, input.input_nr) + new_bytes
+                                                   : forward_workspace_bytes + new_bytes;
+      temporary_bytes =
+          input_bytes + std::max(incoming_bytes + padding_bytes(node, 0), new_bytes) + fallback_bytes(node);
     } else if (habit.result == Habit::Result::kNew && !incoming.empty() && !incoming[0].contiguous) {
-      temporary_bytes += incoming[0].whole ? incoming_bytes : 0;  // many kernels begin with contiguous()
+      temporary_bytes += incoming[0].whole || cautious_ ? incoming_bytes : 0;  // many kernels begin with contiguous()
     }
     peak_ = live_ + temporary_bytes;
     incoming.clear();
@@ -203,6 +231,7 @@ class DryRun {
     }
   }
 
+  bool cautious_;
   int64_t live_ = 0;
   int64_t peak_ = 0;
   std::unordered_map<Node*, State> states_;
@@ -218,7 +247,7 @@ void GradientFlow::add(plan::OpId op, const at::Tensor& result) {
   last_result_bytes_ = result.numel() * result.element_size();
 }
 
-std::vector<GradientFlow::Bytes> GradientFlow::estimate(const plan::Trace& trace) const {
+std::vector<GradientFlow::Bytes> GradientFlow::estimate(const plan::Trace& trace, bool cautious) const {
   const auto op_count = static_cast<plan::OpId>(trace.ops.size());
   std::vector<c10::intrusive_ptr<Node>> alive;
   std::vector<Node*> roots;
@@ -231,7 +260,7 @@ std::vector<GradientFlow::Bytes> GradientFlow::estimate(const plan::Trace& trace
   }
 
   std::vector<Bytes> bytes(op_count);
-  DryRun run;
+  DryRun run(cautious);
   plan::OpId current = op_count - 1;
   for (Node* node : run.discover(std::move(roots))) {
     if (const auto found = ops.find(node); found != ops.end()) {

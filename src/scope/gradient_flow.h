@@ -22,9 +22,9 @@ class GradientFlow {
   /// Notes the node, if any, that `op` gave to `result`. It doesn't keep the node alive.
   void add(plan::OpId op, const at::Tensor& result);
 
-  /// For each operator, erring on the high side. A node of no operator (a view, a custom function, the
-  /// accumulation into a weight) counts towards the operator whose backward comes before it.
-  [[nodiscard]] std::vector<Bytes> estimate(const plan::Trace& trace) const;
+  /// For each operator. If `cautious`, it assumes more of formulas that it doesn't know. A node of no operator (a view,
+  /// a custom function, the accumulation into a weight) counts towards the operator whose backward comes before it.
+  [[nodiscard]] std::vector<Bytes> estimate(const plan::Trace& trace, bool cautious) const;
 
   /// The size of the latest result that needs a gradient.
   [[nodiscard]] int64_t last_result_bytes() const { return last_result_bytes_; }

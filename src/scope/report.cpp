@@ -83,7 +83,7 @@ Report make_report(const Tape& tape, std::span<const Place> places, int64_t peak
     *by_fate[static_cast<size_t>(row.fate)] += row.bytes;
   }
   stats.peak_bytes = peak_bytes;
-  if (tape.goal().kind == plan::Goal::Kind::kBudget) {
+  if (tape.goal().budget_bytes > 0) {
     stats.over_budget_bytes = std::max<int64_t>(peak_bytes - tape.goal().budget_bytes, 0);
   }
   stats.recomputed_ops = tape.values().replay_count();

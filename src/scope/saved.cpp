@@ -1,26 +1,38 @@
 #include "scope/saved.h"
 
+#include <torch/csrc/autograd/graph_task.h>
+
 #include "scope/step.h"
 
 namespace slimgrad::detail {
 
 ScopedTensor::~ScopedTensor() {
   entry.tensor.reset();
-  if (step_) step_->release(entry.id);
+  if (step_) step_->release(entry.id, weight_bytes_);
 }
 
-void ScopedTensor::bind(std::shared_ptr<Step> step, const Save& save, bool is_input) {
+int64_t ScopedTensor::bind(std::shared_ptr<Step> step, const Save& save, bool is_input) {
   step_ = std::move(step);
   if (save.borrowed) version_.reset();
   if (save.form != Save::Form::kAsItIs) {
     entry.tensor.reset();
   } else if (!is_input) {
     entry.tensor = entry.tensor.tensor_data();
+  } else if (entry.tensor.is_leaf()) {
+    required_grad_ = entry.tensor.requires_grad();
   }
+  return weight_bytes_ = std::max<int64_t>(save.plain_bytes, 1);
 }
 
 at::Tensor ScopedTensor::unpack() {
   if (version_) version_->enforce();  // See Note [Hooks turn off the version check]
+  // Behind any hook, autograd restores the flag that the tensor had when it was saved. Plain PyTorch would see the new
+  // one.
+  TORCH_CHECK(!required_grad_ || !c10::GradMode::is_enabled() || torch::autograd::get_current_graph_task_id() == -1 ||
+                  *required_grad_ == entry.tensor.requires_grad(),
+              "slimgrad: requires_grad of a saved ", entry.tensor.sizes(),
+              " tensor was changed between forward and a backward with "
+              "create_graph=True, which a scope can't follow. Change it before forward or after that backward.");
   at::Tensor tensor = step_ ? step_->unpack(entry.id) : at::Tensor();
   if (!tensor.defined()) return entry.tensor;
   if (version_) version_->share_counter_with(tensor);

@@ -17,7 +17,8 @@ class ScopedTensor final : public SavedTensor {
 
   /// The tape has taken `entry` in as `save`. An input that stays as it is stays the very tensor, as in plain PyTorch,
   /// so that backward sees a `.data` that was assigned meanwhile.
-  void bind(std::shared_ptr<Step> step, const Save& save, bool is_input);
+  /// Returns how much it counts towards the step's being alive.
+  int64_t bind(std::shared_ptr<Step> step, const Save& save, bool is_input);
 
   /// The operator has failed, so this may be a result of the node that owns us.
   void abandon() { entry.tensor = entry.tensor.tensor_data(); }
@@ -29,6 +30,8 @@ class ScopedTensor final : public SavedTensor {
  private:
   std::optional<VersionCheck> version_;
   std::shared_ptr<Step> step_;
+  int64_t weight_bytes_ = 0;
+  std::optional<bool> required_grad_;  // of a leaf
 };
 
 /// Collects what one operator saves. Nothing is done with it until the operator returns: RReLU fills its noise after

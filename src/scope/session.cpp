@@ -114,7 +114,8 @@ bool Session::try_substitute(const OperatorCall& call, const OperatorInfo& info)
 }
 
 void Session::intercept(const OperatorCall& call) {
-  if (outermost_session != this || pause_depth > 0 || !is_plain_forward()) return call.proceed_unseen();
+  if (outermost_session != this || pause_depth > 0 || step_->is_own_turn() || !is_plain_forward())
+    return call.proceed_unseen();
   const OperatorInfo& info = info_of(call.op);
   if (info.substitute != nullptr && !call.keys.has_any(c10::autocast_dispatch_keyset) &&
       prepare_step(call.arguments()) && try_substitute(call, info)) {

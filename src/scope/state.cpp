@@ -30,9 +30,11 @@ plan::Goal ScopeState::goal_on(c10::Device device) const {
 
 plan::Goal tighter(const plan::Goal& outer, const plan::Goal& inner) {
   using enum plan::Goal::Kind;
-  if (inner.kind == kFree || outer.kind == kLeast) return outer;
-  if (outer.kind == kFree || inner.kind == kLeast) return inner;
-  return inner.budget_bytes < outer.budget_bytes ? inner : outer;
+  if (inner.kind == kFree) return outer;
+  plan::Goal goal = outer.kind == kLeast ? outer : inner;
+  const auto [less, more] = std::minmax(outer.budget_bytes, inner.budget_bytes);
+  goal.budget_bytes = less > 0 ? less : more;
+  return goal;
 }
 
 std::shared_ptr<Step> ScopeState::running_step() const {

@@ -12,11 +12,13 @@
 namespace slimgrad::detail {
 namespace {
 
-// A graph is as good as gone once this few of its tensors wait: outputs that the loss didn't use keep theirs until the
-// program drops them, which may be after the next forward.
+// A graph is as good as gone once this little of what it saved waits: outputs that the loss didn't use keep theirs
+// until the program drops them, which may be after the next forward.
 constexpr int64_t kSavedPerStraggler = 4;
 // A scope that stays entered while nothing is trained starts afresh after this many operators.
 constexpr int64_t kMostIdleOperators = 4096;
+// Likewise where forwards are dropped without a backward, and one always outlives the start of the next.
+constexpr int64_t kMostDroppedOperators = 32768;
 constexpr auto kLongestWaitForTurn = std::chrono::milliseconds(50);
 
 int64_t largest_bytes(c10::ArrayRef<c10::IValue> values) {
@@ -51,7 +53,7 @@ class Step::Turn {
 
   /// An empty lock if this thread has the turn already, or another doesn't end its own in time.
   static std::unique_lock<std::mutex> try_lock(Step& step, std::chrono::milliseconds patience = {}) {
-    if (step.turn_owner_ == std::this_thread::get_id()) return {};
+    if (step.is_own_turn()) return {};
     std::unique_lock lock(step.turn_mutex_, std::try_to_lock);
     for (; !lock && patience.count() > 0; --patience) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -76,6 +78,8 @@ std::shared_ptr<Step> Step::start(const std::shared_ptr<ScopeState>& scope, c10:
   step->tape_.emplace(Tape::Options{device, goal, scope->options().verify,
                                     [&baselines = step->baselines_] { return baselines.live_bytes(); }, step});
   step->watch_pressure();
+  step->pause();  // for what comes before the first operator that we see
+  step->forward_is_open_ = c10::GradMode::is_enabled();
   scope->begin(step);
   return step;
 }
@@ -123,10 +127,24 @@ void Step::read_messages() {
   }
 }
 
-void Step::release(SaveId id) noexcept {
-  --waiting_count_;
+void Step::release(SaveId id, int64_t bytes) noexcept {
+  waiting_bytes_ -= bytes;
   leave_message({.released = id});
-  if (auto lock = Turn::try_lock(*this)) const Turn turn(*this, std::move(lock));
+  if (auto lock = Turn::try_lock(*this)) {
+    const Turn turn(*this, std::move(lock));
+    sweep();
+  }
+}
+
+// Outside forward and backward nobody looks for what the program has dropped, so stragglers would keep it all alive.
+void Step::sweep() {
+  const int64_t waiting_bytes = waiting_bytes_;
+  if (forward_is_open_ || graph_task_ != -1 || waiting_bytes * kSavedPerStraggler > saved_bytes_ ||
+      waiting_bytes > waiting_bytes_when_swept_ / 2)
+    return;
+  waiting_bytes_when_swept_ = waiting_bytes;
+  tape_->collect(/*thorough=*/true, /*may_allocate=*/false);
+  tape_->forget_unsaved();
 }
 
 void Step::before_write(const c10::Storage& storage) {
@@ -146,7 +164,7 @@ void Step::watch_pressure() {
 }
 
 void Step::on_pressure(int64_t bytes) {
-  if (turn_owner_ == std::this_thread::get_id()) {
+  if (is_own_turn()) {
     tape_->scheduler().make_room(bytes);
   } else if (auto lock = Turn::try_lock(*this)) {
     const Turn turn(*this, std::move(lock));
@@ -224,17 +242,19 @@ void Step::commit(Tape::Call& pending, c10::ArrayRef<c10::IValue> results,
     const at::Tensor& original = tensor->entry.tensor;
     bool is_result = false;
     for_each_tensor(results, [&](const at::Tensor& result) { is_result = is_result || result.is_same(original); });
-    for (const size_t written : pending.info.written)
+    for (const size_t written : pending.info.written) {
       is_result = is_result || is_argument(original, pending.arguments[written]);
-    tensor->bind(shared_from_this(), tape_->saves().all()[tensor->entry.id],
-                 !is_result && is_argument(original, pending.arguments));
+    }
+    const int64_t bytes = tensor->bind(shared_from_this(), tape_->saves().all()[tensor->entry.id],
+                                       !is_result && is_argument(original, pending.arguments));
+    saved_bytes_ += bytes;
+    waiting_bytes_ += bytes;
   }
-  saved_count_ += std::ssize(saved);
-  waiting_count_ += std::ssize(saved);
   baselines_.after_forward(*tape_, op, results);
   note_new_operators(place, gradient_flags);
   forward_is_open_ = true;
   backward_is_prepared_ = false;
+  waiting_bytes_when_swept_ = std::numeric_limits<int64_t>::max();
 }
 
 void Step::note_new_operators(const Place& place, size_t gradient_flags) {
@@ -267,13 +287,21 @@ bool Step::has_measured_twin() const {
   return match_.is_exact() && match_.lesson()->signatures.size() == signatures_.size();
 }
 
-std::optional<BudgetError> Step::judge() {
+void Step::judge() {
   forward_is_open_ = false;
   reported_peak_bytes_ = baselines_.peak_bytes();
-  if (tape_->goal().kind != plan::Goal::Kind::kBudget) return std::nullopt;
+  if (tape_->goal().budget_bytes == 0) return;
   // A step that has been through backward isn't refused later, whatever its backward took: training would stop.
-  if (match_.is_exact()) return std::nullopt;
-  return judge_budget(*tape_, baselines_, places_, /*forward_counts=*/!backward_has_run_, *scopes_.front());
+  if (match_.is_exact()) return;
+  // Forward may go on after a backward, as for a gradient penalty, and then needs more than it seemed to at first.
+  auto refusal =
+      judge_budget(*tape_, baselines_, places_, /*forward_counts=*/!backward_has_run_ || refusal_, *scopes_.front());
+  if (refusal && (!refusal_ || refusal->needed_bytes > refusal_->needed_bytes)) refusal_ = std::move(refusal);
+}
+
+void Step::pause() {
+  baselines_.after_forward(*tape_, tape_->add_pause(), {});
+  note_new_operators(nullptr, 0);
 }
 
 std::optional<BudgetError> Step::end_forward() {
@@ -281,10 +309,8 @@ std::optional<BudgetError> Step::end_forward() {
   if (forward_is_open_ && !finished_) {
     baselines_.file(*tape_);
     tape_->collect(/*thorough=*/true, /*may_allocate=*/true);
-    baselines_.after_forward(*tape_, tape_->add_pause(), {});
-    note_new_operators(nullptr, 0);
-    if (!refusal_) refusal_ = judge();
-    forward_is_open_ = false;
+    pause();
+    judge();
   }
   if (refusal_) finish_in_turn();
   return std::exchange(refusal_, std::nullopt);
@@ -304,7 +330,7 @@ bool Step::knows_history_of(const at::Tensor& tensor) {
 
 void Step::begin_backward() {
   tape_->collect(/*thorough=*/true, /*may_allocate=*/false);
-  if (forward_is_open_ && !finished_ && !refusal_) refusal_ = judge();  // thrown when the scope is left
+  if (forward_is_open_ && !finished_) judge();  // thrown when the scope is left
   if (has_measured_twin()) {
     Baselines::copy(*tape_, match_.lesson()->trace);
   } else if (tape_->goal().kind != plan::Goal::Kind::kFree) {
@@ -348,8 +374,9 @@ void Step::end_backward() {
     baselines_.after_backward();
     reported_peak_bytes_ = baselines_.peak_bytes();
     const plan::Goal& goal = tape_->goal();
-    if (goal.kind == plan::Goal::Kind::kBudget) over_bytes = reported_peak_bytes_ - goal.budget_bytes;
-    if (waiting_count_ == 0) finish_in_turn();
+    if (goal.budget_bytes > 0) over_bytes = reported_peak_bytes_ - goal.budget_bytes;
+    if (waiting_bytes_ == 0) finish_in_turn();
+    sweep();
   }
   if (over_bytes > 0) scopes_.front()->warn_over_budget(over_bytes);
 }
@@ -358,8 +385,9 @@ void Step::end_backward() {
 
 bool Step::is_spent(bool at_entry) const {
   if (finished_) return true;
-  const bool is_released = waiting_count_ * kSavedPerStraggler <= saved_count_;
-  return is_released && (at_entry || backward_has_run_ || op_count_ > kMostIdleOperators);
+  if (waiting_bytes_ == 0) return at_entry || backward_has_run_ || op_count_ > kMostIdleOperators;
+  return waiting_bytes_ * kSavedPerStraggler <= saved_bytes_ &&
+         (backward_has_run_ || op_count_ > kMostDroppedOperators);
 }
 
 Report Step::report() {
@@ -376,8 +404,8 @@ void Step::finish() {
 void Step::finish_in_turn() {
   if (finished_.exchange(true)) return;
   baselines_.stop();
-  if (signatures_.empty()) return;
   places_.resize(tape_->trace().ops.size());
+
   const auto report = std::make_shared<const Report>(make_report(*tape_, places_, reported_peak_bytes_));
   for (const auto& scope : scopes_) scope->end(*this, report);
   if (backward_has_run_ && !refusal_) scopes_.front()->history().learn(signatures_, baselines_.measured(*tape_));

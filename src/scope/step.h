@@ -43,13 +43,15 @@ class Step final : public WriteListener, public PressureListener, public std::en
 
   /// Whether the next operator, or with `at_entry` the next forward, should start a new step.
   [[nodiscard]] bool is_spent(bool at_entry) const;
-  [[nodiscard]] bool has_saved() const { return saved_count_ > 0; }
+  [[nodiscard]] bool has_saved() const { return saved_bytes_ > 0; }
+  /// Freeing a tensor in a turn can run the program's own code, such as a finaliser.
+  [[nodiscard]] bool is_own_turn() const { return turn_owner_ == std::this_thread::get_id(); }
   [[nodiscard]] c10::Device device() const { return device_; }
   [[nodiscard]] Report report();
 
   // For the saved tensors.
   at::Tensor unpack(SaveId id);
-  void release(SaveId id) noexcept;
+  void release(SaveId id, int64_t bytes) noexcept;
 
   void before_write(const c10::Storage& storage) override;
   void on_pressure(int64_t bytes) override;
@@ -73,7 +75,9 @@ class Step final : public WriteListener, public PressureListener, public std::en
   void begin_backward();
   void end_backward();
   [[nodiscard]] bool has_measured_twin() const;
-  std::optional<BudgetError> judge();
+  void judge();
+  void sweep();
+  void pause();
   void finish_in_turn();
 
   const c10::Device device_;
@@ -94,13 +98,14 @@ class Step final : public WriteListener, public PressureListener, public std::en
   bool device_calls_back_ = false;
 
   std::atomic<int64_t> op_count_ = 0;
-  std::atomic<int64_t> saved_count_ = 0;
-  std::atomic<int64_t> waiting_count_ = 0;
+  std::atomic<int64_t> saved_bytes_ = 0;
+  std::atomic<int64_t> waiting_bytes_ = 0;
   std::atomic<bool> backward_has_run_ = false;
   std::atomic<bool> finished_ = false;
   bool forward_is_open_ = false;
   bool backward_is_prepared_ = false;
   int graph_task_ = -1;
+  int64_t waiting_bytes_when_swept_ = std::numeric_limits<int64_t>::max();
   int64_t reported_peak_bytes_ = 0;
   std::optional<BudgetError> refusal_;
 };

@@ -42,6 +42,14 @@ plan::ValueId Buffers::find(const c10::StorageImpl* storage) const {
   return found == positions_.end() ? plan::kNone : found->second->value;
 }
 
+std::vector<c10::Storage> Buffers::storages() const {
+  std::vector<c10::Storage> alive;
+  for (const Buffer& buffer : by_last_use_) {
+    if (auto storage = buffer.storage.lock()) alive.emplace_back(std::move(storage));
+  }
+  return alive;
+}
+
 void Buffers::touch(const c10::StorageImpl* storage) {
   const auto found = positions_.find(storage);
   if (found == positions_.end()) return;

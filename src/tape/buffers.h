@@ -36,6 +36,7 @@ class Buffers {
   /// at the ones used last and a few of the rest in turn, so that its cost doesn't grow with their number.
   void collect(bool thorough, c10::function_ref<bool(plan::ValueId)> take);
 
+  [[nodiscard]] std::vector<c10::Storage> storages() const;
   [[nodiscard]] int64_t bytes() const { return bytes_; }
 
  private:

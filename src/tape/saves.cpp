@@ -45,12 +45,14 @@ void Saves::release(SaveId id) {
   --waiting_count_;
   unbind(save);
   if (save.storage != nullptr) sources_.remove_save(save.storage);
-  save.escaped = {};
+  save.whole.reset();
+  save.input.reset();
 }
 
 at::Tensor Saves::unpack(SaveId id, bool last) {
   Save& save = saves_[id];
-  if (save.form == Save::Form::kAsItIs) return save.escaped ? save.view.of(save.escaped) : at::Tensor();
+  if (save.form == Save::Form::kAsItIs || save.whole.defined())
+    return save.whole.defined() ? save.whole.tensor_data() : at::Tensor();
   if (save.form == Save::Form::kDropped) return save.view.stand_in(device_);
 
   TORCH_CHECK(save.value != plan::kNone, "slimgrad: the backward of ", values_.name_of(save.by),
@@ -62,7 +64,8 @@ at::Tensor Saves::unpack(SaveId id, bool last) {
     const int64_t count = save.plain_bytes / static_cast<int64_t>(c10::elementSize(save.view.dtype()));
     storage = unpack_bits(flat_view(storage, at::kByte), count, save.view.dtype()).storage();
   }
-  if (save.borrowed && last) unbind(save);
+  if (last && save.form == Save::Form::kBits) save.whole = save.view.of(storage);
+  if (last && (save.borrowed || save.form == Save::Form::kBits)) unbind(save);
   return save.view.of(std::move(storage));
 }
 
@@ -87,7 +90,8 @@ void Saves::attach(c10::ArrayRef<SaveId> ids, plan::ValueId value, const c10::St
     } else {
       save.form = Save::Form::kAsItIs;
       save.storage = storage.unsafeGetStorageImpl();
-      save.escaped = storage;
+      auto input = save.input ? save.input->lock() : nullptr;
+      save.whole = input ? at::Tensor(std::move(input)) : save.view.of(storage);
       sources_.add_save(storage);
     }
   }

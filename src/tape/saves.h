@@ -10,6 +10,7 @@
 namespace slimgrad::detail {
 
 using SaveId = int32_t;
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
 struct Save {
   enum class Form {
@@ -28,9 +29,12 @@ struct Save {
   bool borrowed = false;
   bool waiting = true;
 
-  /// For kAsItIs: the storage, and a reference to it unless the caller holds the tensor.
+  /// Plain PyTorch saves an input as the very tensor, and so sees a `.data` that is assigned to it later.
+  std::optional<WeakTensor> input;
+  /// For kAsItIs: the storage.
   c10::StorageImpl* storage = nullptr;
-  c10::Storage escaped;
+  /// The tensor, once it is out of the scheduler's hands, unless the caller holds it.
+  at::Tensor whole;
 
   /// For reports. The value that it was saved as, and what plain PyTorch would have held for it: nothing for a weight.
   plan::ValueId origin = plan::kNone;

@@ -58,7 +58,10 @@ void Sources::remove_save(c10::StorageImpl* storage) {
   if (--saved_.at(storage).saves == 0) unsaved_.push_back(storage);
 }
 
-bool Sources::reads_in_place(const at::Tensor& tensor) const {
+bool Sources::reads_in_place(const at::Tensor& tensor, bool is_weight) const {
+  // Memory that can't be resized is someone else's, who needs no new pointer to write it: a loader refills its NumPy
+  // buffers. Weights that are mapped from a file look the same, and are too many to copy.
+  if (!tensor.storage().resizable() && !is_weight) return false;
   const auto found = saved_.find(storage_of(tensor));
   return found != saved_.end() && found->second.saves > 0 && tensor.device() == device_ &&
          bytes_of(tensor.storage()) > kConstantBytes;
@@ -75,16 +78,16 @@ const Sources::Copy* Sources::equal_copy(const at::Tensor& tensor) const {
   return equal ? &copy : nullptr;
 }
 
-std::optional<int64_t> Sources::copy_bytes(const at::Tensor& tensor) const {
-  if (reads_in_place(tensor)) return 0;
+std::optional<int64_t> Sources::copy_bytes(const at::Tensor& tensor, bool is_weight) const {
+  if (reads_in_place(tensor, is_weight)) return 0;
   const Span span(tensor);
   const bool within_storage = span.view.begin_byte() + span.bytes <= bytes_of(tensor.storage());
   if (!within_storage || span.padding % tensor.element_size() != 0) return std::nullopt;
   return is_constant(tensor, span) || equal_copy(tensor) != nullptr ? 0 : span.bytes;
 }
 
-TensorArgument Sources::argument(const at::Tensor& tensor) {
-  return reads_in_place(tensor) ? TensorArgument{View(tensor), share(tensor)} : copy(tensor);
+TensorArgument Sources::argument(const at::Tensor& tensor, bool is_weight) {
+  return reads_in_place(tensor, is_weight) ? TensorArgument{View(tensor), share(tensor)} : copy(tensor);
 }
 
 plan::ValueId Sources::share(const at::Tensor& tensor) {
@@ -101,7 +104,7 @@ plan::ValueId Sources::share(const at::Tensor& tensor) {
   Values::Slot& slot = values_[saved.value];
   slot.readable_bytes = bytes_of(slot.held);
   slot.version = std::make_unique<VersionCheck>(tensor);
-  watch_writes(*storage, listener_);  // where that fails, the version check is left, as in plain PyTorch
+  slot.checks_version = !watch_writes(*storage, listener_);
   new_.push_back(saved.value);
   shared_.push_back({saved.value});
   return saved.value;
@@ -143,10 +146,13 @@ void Sources::retire(c10::StorageImpl* storage, Saved& saved, bool intact, c10::
   if (!values_.scheduler().is_relied_on(value)) {
     slot.held = {};
     values_.scheduler().discard(value);
-  } else if (intact && bytes_of(slot.held) >= slot.readable_bytes && (snapshot || slot.version->passes())) {
+  } else if (intact && bytes_of(slot.held) >= slot.readable_bytes &&
+             (snapshot || !slot.checks_version || slot.version->passes())) {
     if (!snapshot) snapshot = copy_storage(slot.held, 0, slot.readable_bytes);
     slot.held = std::move(snapshot);
     slot.version = nullptr;
+  } else {
+    slot.checks_version = true;
   }
 }
 

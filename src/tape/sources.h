@@ -27,10 +27,10 @@ class Sources {
   void remove_save(c10::StorageImpl* storage);
 
   /// What `argument` would have to copy, in bytes that count against the budget; empty if it can't serve at all.
-  [[nodiscard]] std::optional<int64_t> copy_bytes(const at::Tensor& tensor) const;
+  [[nodiscard]] std::optional<int64_t> copy_bytes(const at::Tensor& tensor, bool is_weight) const;
 
   /// A way for a replay to read `tensor` as it is now. Call `release_new` once the operator has been added.
-  TensorArgument argument(const at::Tensor& tensor);
+  TensorArgument argument(const at::Tensor& tensor, bool is_weight);
   void release_new();
 
   /// `storage` is about to be written. `snapshot` is a copy of it, if the caller had to make one.
@@ -58,7 +58,7 @@ class Sources {
     bool readable = true;
   };
 
-  [[nodiscard]] bool reads_in_place(const at::Tensor& tensor) const;
+  [[nodiscard]] bool reads_in_place(const at::Tensor& tensor, bool is_weight) const;
   [[nodiscard]] const Copy* equal_copy(const at::Tensor& tensor) const;
   plan::ValueId share(const at::Tensor& tensor);
   TensorArgument copy(const at::Tensor& tensor);

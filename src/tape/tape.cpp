@@ -16,6 +16,12 @@ bool covers_storage(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() && bytes_of(tensor) == bytes_of(tensor.storage());
 }
 
+bool is_weight(const Tape::Call& call, const at::Tensor& tensor) {
+  if (call.info.work != Work::kProduct && call.info.work != Work::kConvolution) return false;
+  const bool has_addend = call.info.work == Work::kProduct && call.arguments.size() > 3;
+  return tensor.is_same(call.arguments[has_addend ? 2 : 1].toTensor());
+}
+
 /// Visits the tensor arguments, and says of each whether a replay needs its contents.
 template <typename Visit>
 void for_each_input(const Tape::Call& call, const Visit& visit) {
@@ -74,6 +80,14 @@ void Tape::before_write(const c10::Storage& storage, c10::Storage snapshot) {
 void Tape::keep(const c10::Storage& storage) {
   kept_.emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
   if (buffers_.find(storage.unsafeGetStorageImpl()) != plan::kNone) before_write(storage);
+}
+
+void Tape::forget_unsaved() {
+  for (const c10::Storage& storage : buffers_.storages()) {
+    const plan::ValueId value = buffers_.find(storage.unsafeGetStorageImpl());
+    if (values_[value].saves == 0 && !scheduler().is_relied_on(value)) before_write(storage);
+  }
+  scheduler().forget_discarded();
 }
 
 void Tape::collect(bool thorough, bool may_allocate) {
@@ -162,7 +176,7 @@ std::string_view Tape::find_obstacle(const Call& call, const Outputs& outputs, b
     if (!is_read) return;
     const plan::ValueId value = buffers_.find(storage_of(input));
     if (value == plan::kNone) {
-      const auto bytes = sources_.copy_bytes(input);
+      const auto bytes = sources_.copy_bytes(input, is_weight(call, input));
       if (!bytes) obstacle = "one of its inputs can't be copied";
       copy_bytes += bytes.value_or(0);
       // One copy serves every operator that reads the same bytes, so those that went without count too.
@@ -205,7 +219,7 @@ Recipe Tape::write_recipe(const Call& call, Outputs& outputs, std::vector<plan::
     const plan::ValueId value = buffers_.find(storage_of(input));
     const bool is_target = value != plan::kNone && value == call.overwritten;
     TensorArgument argument{View(input), is_read || is_target ? value : plan::kNone};
-    if (is_read && value == plan::kNone) argument = sources_.argument(input);
+    if (is_read && value == plan::kNone) argument = sources_.argument(input, is_weight(call, input));
     if (argument.value != plan::kNone) inputs.push_back(argument.value);
     recorded.tensors.push_back(std::move(argument));
   });
@@ -228,6 +242,8 @@ SaveId Tape::save(const Call& call, const at::Tensor& tensor, plan::OpId by, con
   } else if (save.origin != plan::kNone) {
     save.form = Save::Form::kValue;
     save.value = save.origin;
+    if (is_argument(tensor, call.arguments) && !tensor.is_same(result))
+      save.input = WeakTensor(tensor.getIntrusivePtr());
     save.borrowed = call.info.borrows_input && tensor.is_same(call.arguments[0].toTensor());
     if (values_[save.value].blank) scheduler().pin(save.value);
   }

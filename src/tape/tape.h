@@ -49,6 +49,9 @@ class Tape {
   /// Finds the values that the program has let go of. Packing them is put off unless it `may_allocate`.
   void collect(bool thorough, bool may_allocate);
 
+  /// Lets go of the program's tensors that no backward needs, so that they are freed when the program drops them.
+  void forget_unsaved();
+
   /// `storage` is about to be written in a way that we can't follow. `snapshot` is a copy, if the caller made one.
   void before_write(const c10::Storage& storage, c10::Storage snapshot = {});
 

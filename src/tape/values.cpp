@@ -42,7 +42,7 @@ const c10::Storage& Values::read(plan::ValueId value, plan::OpId by) const {
               "slimgrad: backward must recompute ", name_of(by),
               ", but the memory of one of its inputs has been freed "
               "since forward. Run that operator under slimgrad.paused().");
-  if (slot.version) slot.version->enforce();
+  if (slot.version && slot.checks_version) slot.version->enforce();
   return slot.held;
 }
 

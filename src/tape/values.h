@@ -26,6 +26,8 @@ class Values final : public plan::Executor {
     /// For a source that we hold in the program's own memory: what must still be true when a replay reads it.
     int64_t readable_bytes = 0;
     std::unique_ptr<VersionCheck> version;
+    /// Only where its writes aren't watched: a version also moves when just the shape does.
+    bool checks_version = false;
   };
 
   struct Operator {

@@ -49,7 +49,21 @@ at::Tensor lazy_clone_unwatched(c10::DispatchKeySet keys, const at::Tensor& self
   return at::_ops::_lazy_clone::redispatch(keys & kBelow, self);
 }
 
+// Assigning a tensor's `.data` asks this first. It writes nothing, but whoever saved the tensor must know.
+bool may_assign_data(const at::Tensor& self, const at::Tensor& data) {
+  if (self.has_storage()) notify_write_listeners(self.storage().unsafeGetStorageImpl());
+  return self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(data.key_set());
+}
+
 }  // namespace
+
+TORCH_LIBRARY_IMPL(aten, AutogradCPU, library) {
+  library.impl("_has_compatible_shallow_copy_type", may_assign_data);
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradCUDA, library) {
+  library.impl("_has_compatible_shallow_copy_type", may_assign_data);
+}
 
 TORCH_LIBRARY_IMPL(aten, BackendSelect, library) {  // the one key that every call has
   library.impl("_lazy_clone", lazy_clone_unwatched);
@@ -90,6 +104,10 @@ bool watch_writes(c10::StorageImpl& storage, const std::weak_ptr<WriteListener>&
 }
 
 void unwatch_writes(c10::StorageImpl& storage, const std::weak_ptr<WriteListener>& listener) {
+  for (TrustedAccessGuard* trust = innermost_trust; trust != nullptr; trust = trust->outer_) {
+    if (!same_listener(trust->listener_, listener)) continue;
+    std::erase_if(trust->accessed_, [&](const auto& weak) { return weak._unsafe_get_target() == &storage; });
+  }
   WatchRegistry& registry = watch_registry();
   const std::scoped_lock lock(registry.mutex);
   const auto found = registry.listeners.find(&storage);

@@ -38,6 +38,7 @@ class TrustedAccessGuard {
 
  private:
   friend void notify_write_listeners(c10::StorageImpl* storage);
+  friend void unwatch_writes(c10::StorageImpl& storage, const std::weak_ptr<WriteListener>& listener);
 
   const std::weak_ptr<WriteListener>& listener_;
   TrustedAccessGuard* outer_;

@@ -1,10 +1,13 @@
 """What the tests share: counting bytes, and comparing bits."""
 
+import gc
+
 import torch
 
 
 def memory_of(step):
     """The peak and the final tensor bytes of `step()`, above its start, as PyTorch's profiler sees them."""
+    gc.collect()  # garbage from an earlier run would count as freed
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
         step()
     events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]

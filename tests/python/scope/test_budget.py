@@ -1,5 +1,6 @@
 """Peaks, as PyTorch's profiler sees them."""
 
+import contextlib
 import ctypes
 import pickle
 import warnings
@@ -56,6 +57,14 @@ def relu_mlp():
     return model, lambda: model(x).sum()
 
 
+def ends_in(layer):
+    def build():
+        model, x = nn.Sequential(nn.Linear(8, 256), layer), torch.randn(256, 8)
+        return model, lambda: model(x).sum()
+
+    return build
+
+
 def one_layer():
     model, x = nn.Linear(64, 4096), torch.randn(64, 64)
     return model, lambda: model(x).sum()
@@ -105,7 +114,9 @@ def test_gru_gets_close_to_the_floor_that_its_input_projection_sets():
         assert max(train(gru, int(share * plain))[0]) <= share * plain
 
 
-@pytest.mark.parametrize("build", [*DEEP, gru, relu_mlp, one_layer, mostly_weights])
+@pytest.mark.parametrize(
+    "build", [*DEEP, gru, relu_mlp, one_layer, mostly_weights, ends_in(nn.ReLU(True)), ends_in(nn.Dropout())]
+)
 def test_without_a_budget_the_peak_is_never_above_plain(build):
     plain, slim = train(build)[0], train(build, None)[0]
     assert all(ours <= theirs for ours, theirs in zip(slim, plain, strict=True)), (slim, plain)
@@ -187,6 +198,67 @@ def test_inner_scope_tightens_the_outer_one(outer):
     for _ in range(2):
         assert peak_of(step) <= budget
         assert scope.stats().peak_bytes == slimgrad.scope_of(model).stats().peak_bytes > 0
+
+
+def test_min_inside_a_budget_does_not_lift_it():
+    with pytest.raises(slimgrad.BudgetError), slimgrad.Scope("100KiB"), slimgrad.Scope("min"):
+        mlp()[1]()
+
+
+@pytest.mark.parametrize("unseen", [slimgrad.paused, torch.autograd.graph.save_on_cpu])
+def test_code_that_the_scope_cannot_shrink_still_counts(unseen):
+    loss = mlp()[1]
+    with pytest.raises(slimgrad.BudgetError) as caught, slimgrad.Scope("100KiB"), unseen():
+        loss()
+    assert caught.value.needed_bytes > peak_of(loss)
+
+
+def test_small_graphs_that_are_dropped_do_not_end_the_step():
+    (model, loss), tiny = mlp(), torch.ones(1, requires_grad=True)
+    scope = slimgrad.Scope(budget := train(mlp)[0][0])
+
+    def step():
+        losses = []
+        for _ in range(4):
+            with scope:
+                losses.append(loss())
+                sum(tiny.sin() for _ in range(500)).item()
+        sum(losses).backward()
+
+    assert peak_of(step) <= budget
+    assert model[0].weight.grad is not None
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("budget", [None, "min", "1GiB"])
+def test_straggler_keeps_nothing_else_alive(budget, backward):
+    model, x, tiny = mlp()[0], torch.randn(512, 96), torch.ones(1, requires_grad=True)
+    scope, held = slimgrad.Scope(budget), []
+
+    def step():
+        with scope:
+            held.append(tiny.exp())
+            out = model(x)
+        if backward:
+            out.sum().backward()
+        model.zero_grad()
+
+    assert memory_of(step)[1] == held[0].nbytes
+
+
+def test_gradient_penalty_is_refused_once_and_never_above_plain():
+    model, x = mlp()[0][:12], torch.randn(512, 96, requires_grad=True)
+
+    def step(scope):
+        with scope:
+            loss = torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().sum()
+        torch.autograd.grad(loss, model[0].weight)
+
+    with warnings.catch_warnings(), pytest.raises(slimgrad.BudgetError) as caught:
+        warnings.simplefilter("ignore")
+        step(slimgrad.Scope(1000))
+    assert peak_of(lambda: step(slimgrad.Scope(caught.value.needed_bytes))) <= caught.value.needed_bytes
+    assert peak_of(lambda: step(slimgrad.Scope())) <= peak_of(lambda: step(contextlib.nullcontext()))
 
 
 def test_inner_scope_cannot_loosen_the_outer_one():

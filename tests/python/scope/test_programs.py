@@ -527,6 +527,59 @@ def inputs_change_through_an_older_array(scope):
     return x.grad
 
 
+@program(saved_by=["the first layer", "a metric"])
+def batch_buffer_is_refilled(scope, saved_by):
+    array, model, shift = np.random.default_rng(0).random((N, N), np.float32), mlp(), leaf(N)
+    x = torch.from_numpy(array)
+    with scope:
+        metric = model[0](x)
+        loss = tail(model(x if saved_by == "the first layer" else x + shift))
+    del metric
+    array[...] = 1
+    loss.backward()
+    return state_of(model)
+
+
+@program(when=["inside", "after"])
+def data_of_a_saved_activation_is_assigned(scope, when):
+    x, w = leaf(), leaf()
+    with scope:
+        h = x.sin() * 2
+        loss = tail(h * w)
+        if when == "inside":
+            h.data = h.data.sign()
+    if when == "after":
+        h.data = h.data.sign()
+    del h
+    loss.backward()
+    return x.grad, w.grad
+
+
+@program
+def input_changes_only_its_shape(scope):
+    x, w, b = torch.randn(N, N), leaf(), leaf(N)
+    with scope:
+        metric = x @ w
+        loss = tail(x + b)
+    x.t_().unsqueeze_(0)
+    loss.backward()
+    return b.grad, metric
+
+
+@program
+def finaliser_calls_an_operator(scope):
+    class Slot(np.ndarray):
+        def __del__(self):
+            torch.zeros(1)
+
+    x = leaf()
+    with scope:
+        tail(x @ torch.from_numpy(np.ones((N, N), np.float32).view(Slot)))
+        loss = tail(x)
+    loss.backward()
+    return x.grad
+
+
 @program(write=WRITES)
 def activation_changes_during_forward(scope, write):
     x = leaf()
@@ -785,6 +838,16 @@ def test_second_backward_raises_as_in_plain(mode):
     loss.backward()
     with pytest.raises(RuntimeError, match="backward through the graph a second time"):
         loss.backward()
+
+
+def test_flag_that_changes_before_a_backward_with_a_graph_is_an_error():
+    layer, x = nn.Conv2d(2, 2, 3), leaf(1, 2, 8, 8)
+    with slimgrad.Scope():
+        loss = layer(x).sum()
+    layer.requires_grad_(False)
+    torch.autograd.grad(loss, x, retain_graph=True)
+    with pytest.raises(RuntimeError, match=r"requires_grad of a saved .* was changed"):
+        torch.autograd.grad(loss, x, create_graph=True)
 
 
 def test_racing_operator_is_never_replayed():

@@ -74,6 +74,21 @@ def test_copy_runs_its_own_weights_in_its_own_scope(duplicate):
     assert recomputed_by(other) > 0
 
 
+@pytest.mark.parametrize("duplicate", [copy.copy, nn.Module._replicate_for_data_parallel])
+def test_shallow_copy_runs_as_itself(duplicate):
+    model = slimgrad.slim(nn.Dropout())
+    assert torch.equal(duplicate(model).eval()(X), X)
+    assert not torch.equal(model(X), X)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_traced_model():
+    model = Net().body
+    traced = slimgrad.slim(torch.jit.trace(model, X), "min")
+    assert torch.equal(traced(X), model(X))
+    assert recomputed_by(traced) > 0
+
+
 def test_pickled_model_refers_only_to_these_names():
     # They are a stored format: see docs/architecture.md.
     data = pickle.dumps(slimgrad.slim(nn.Identity(), "1GiB"), protocol=0)
