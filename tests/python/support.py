@@ -7,9 +7,14 @@ import torch
 
 def memory_of(step):
     """The peak and the final tensor bytes of `step()`, above its start, as PyTorch's profiler sees them."""
-    gc.collect()  # garbage from an earlier run would count as freed
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
-        step()
+    collecting = gc.isenabled()
+    gc.disable()  # garbage from an earlier run would count as freed
+    try:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
+            step()
+    finally:
+        if collecting:
+            gc.enable()
     events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
     live = peak = 0
     for event in sorted(events, key=lambda event: event.start_ns()):
