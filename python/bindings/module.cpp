@@ -6,11 +6,11 @@
 PYBIND11_MODULE(_C, module) {
   using namespace slimgrad::python;
   // c10's errors become the exceptions that PyTorch makes of them, without a C++ stack trace in the message.
-  py::register_local_exception_translator([](std::exception_ptr error) {  // NOLINT(performance-*): pybind11's type
+  py::register_local_exception_translator([](std::exception_ptr error) {
     try {
-      std::rethrow_exception(error);
+      std::rethrow_exception(std::move(error));
     } catch (const c10::Error&) {
-      torch::translate_exception_to_python(error);
+      torch::translate_exception_to_python(std::current_exception());
     }
   });
   module.attr("torch_version") = TORCH_VERSION;

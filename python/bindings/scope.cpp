@@ -17,9 +17,9 @@ void bind_scope(py::module_& parent) {
   module.def("replayable_operators", detail::replayable_operators);
 
   // The exception's class is Python's, since it derives from torch.OutOfMemoryError.
-  py::register_local_exception_translator([](std::exception_ptr error) {  // NOLINT(performance-*): pybind11's type
+  py::register_local_exception_translator([](std::exception_ptr error) {
     try {
-      std::rethrow_exception(error);
+      std::rethrow_exception(std::move(error));
     } catch (const BudgetError& budget_error) {
       const py::object type = py::module_::import("slimgrad").attr("BudgetError");
       py::set_error(type, type(budget_error.what(), budget_error.needed_bytes));

@@ -1,6 +1,7 @@
 #include "memory/limit.h"
 
 #include <ATen/DeviceAccelerator.h>
+#include <slimgrad/bytes.h>
 
 #include <algorithm>
 #include <fstream>
@@ -17,7 +18,7 @@ namespace fs = std::filesystem;
 
 // Left free for what tensor bytes don't show: the allocator's slack, kernels' own buffers, the interpreter.
 constexpr int64_t kRoomPerSlackByte = 10;
-constexpr int64_t kHostSlackBytes = int64_t{48} << 20;
+constexpr int64_t kHostSlackBytes = 48_MiB;
 
 /// The number after `key` in a file of "key number" lines, or without a key, the file's only number.
 std::optional<int64_t> read_number(const fs::path& path, std::string_view key = {}) {

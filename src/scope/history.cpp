@@ -1,5 +1,7 @@
 #include "scope/history.h"
 
+#include <slimgrad/bytes.h>
+
 #include <algorithm>
 
 namespace slimgrad::detail {
@@ -15,7 +17,7 @@ bool merge_baselines(plan::Trace& trace, const plan::Trace& older) {
          {&plan::Baseline::forward_bytes, &plan::Baseline::waiting_bytes, &plan::Baseline::backward_bytes}) {
       int64_t& now = trace.ops[op].baseline.*field;
       const int64_t before = older.ops[op].baseline.*field;
-      grew = grew || now > before + before / 32 + (int64_t{1} << 16);
+      grew = grew || now > before + before / 32 + 64_KiB;
       now = std::max(now, before);
     }
   }

@@ -28,6 +28,7 @@ Scope::Guard::Guard(std::unique_ptr<detail::Session> session)
 
 Scope::Guard::Guard(Guard&&) noexcept = default;
 
+// NOLINTNEXTLINE(bugprone-unsafe-to-allow-exceptions): leaving the block is where forward ends
 Scope::Guard::~Guard() noexcept(false) {
   if (std::uncaught_exceptions() > exceptions_at_entry_) {
     abandon();

@@ -203,7 +203,7 @@ void Step::record(const OperatorCall& call, const OperatorInfo& info) {
     if (info.work) trusted.emplace(as_listener_);
     std::optional<PrivateDraw> draw;
     if (info.work == Work::kRandom && !needs_gradient) {
-      draw.emplace(*(call.stack.end() - std::ssize(pending.arguments) + *info.generator), device_);
+      draw.emplace(torch::jit::peek(call.stack, *info.generator, pending.arguments.size()), device_);
       pending.arguments[*info.generator] = draw->start();
       pending.has_private_generator = true;
     }

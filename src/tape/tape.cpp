@@ -1,5 +1,7 @@
 #include "tape/tape.h"
 
+#include <slimgrad/bytes.h>
+
 #include <algorithm>
 
 #include "tape/cost.h"
@@ -9,7 +11,7 @@ namespace slimgrad::detail {
 namespace {
 
 // Under a budget, an operator's inputs from outside are copied up to this size, or this share of its outputs.
-constexpr int64_t kAlwaysCopiedBytes = int64_t{64} << 10;
+constexpr int64_t kAlwaysCopiedBytes = 64_KiB;
 constexpr int64_t kOutputBytesPerCopiedByte = 4;
 
 bool covers_storage(const at::Tensor& tensor) {

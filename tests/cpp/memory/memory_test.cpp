@@ -68,7 +68,7 @@ TEST(Meter, AsksForRoomBeforeAnAllocation) {
 
 TEST(PagePool, KeepsBlocksApartAndHoldsNoMoreThanWasLiveAtOnce) {
   PagePool pool;
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): the test must repeat
   std::vector<std::pair<unsigned char*, size_t>> blocks;
   size_t live_bytes = 0;
   size_t most_bytes = 0;
