@@ -1,131 +1,115 @@
-"""Peak memory and time of a training step on public models, beside plain PyTorch and hand-placed checkpoints.
+"""Time against peak memory of a training step, for slimgrad and for PyTorch's own ways to save memory.
 
-The methods share one process and one set of weights, and take steps in turn. A peak is read from PyTorch's profiler,
-with gradients already allocated. A time is the median over the rounds of a step's time over plain's.
+It prints a table and draws a plot. Results gather in a folder, so models can be measured one at a time.
 """
 
 import argparse
-import contextlib
-import ctypes
 import functools
-import os
-import statistics
-import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+import json
+from pathlib import Path
+from typing import Any
 
-import peft
 import torch
-import torchvision
-import transformers
-from torch.utils.checkpoint import checkpoint
+from plot import Results, draw
+from tasks import TASKS, Forward, Task, level_the_field, peak_of_step, time_ratios
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import slimgrad
 
-Context = Callable[[], AbstractContextManager[Any]]
+EXPENSIVE = [
+    "mm", "addmm", "bmm", "convolution", "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention",
+]  # fmt: skip
 
 
-class Task(NamedTuple):
-    model: torch.nn.Module
-    loss: Callable[[], torch.Tensor]
-    block: str  # the class that one would checkpoint
-    tight: float  # a budget near the least, as a share of plain's peak
-
-
-def images(model: torch.nn.Module, block: str, tight: float, train: bool = True) -> Task:
-    model.train(train).requires_grad_(train)
-    pixels, classes = torch.randn(16, 3, 224, 224, requires_grad=not train), torch.arange(16)
-    return Task(model, lambda: torch.nn.functional.cross_entropy(model(pixels), classes), block, tight)
-
-
-def text(model: Any, block: str, tight: float) -> Task:
-    tokens = torch.randint(40_000, (2, 512))
-    return Task(model.train(), lambda: model(input_ids=tokens, labels=tokens, use_cache=False).loss, block, tight)
-
-
-def small_llama_with_lora() -> Any:
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
-    config = transformers.LlamaConfig(vocab_size=49152, num_hidden_layers=30, tie_word_embeddings=True, **sizes)
-    return peft.get_peft_model(transformers.LlamaForCausalLM(config), peft.LoraConfig(target_modules="all-linear"))
-
-
-TASKS: dict[str, Callable[[], Task]] = {
-    "ResNet-50": lambda: images(torchvision.models.resnet50(), "Bottleneck", 0.2),
-    "ResNet-101-frozen": lambda: images(torchvision.models.resnet101(), "Bottleneck", 0.15, train=False),
-    "EfficientNet-B0": lambda: images(torchvision.models.efficientnet_b0(), "MBConv", 0.25),
-    "ViT-S": lambda: images(torchvision.models.VisionTransformer(224, 16, 12, 6, 384, 1536), "EncoderBlock", 0.12),
-    "GPT-2": lambda: text(transformers.GPT2LMHeadModel(transformers.GPT2Config()), "GPT2Block", 0.18),
-    "Llama-LoRA": lambda: text(small_llama_with_lora(), "LlamaDecoderLayer", 0.2),
-}
-
-
-@contextlib.contextmanager
-def checkpointed_blocks(task: Task) -> Iterator[None]:
+def checkpointed(task: Task, **options: Any) -> Forward:
     blocks = [module for module in task.model.modules() if type(module).__name__ == task.block]
-    for block in blocks:
-        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-    yield
-    for block in blocks:
-        del block.forward
+
+    def forward() -> torch.Tensor:
+        for block in blocks:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, **options)
+        loss = task.plain()
+        for block in blocks:
+            del block.forward
+        return loss
+
+    return forward
 
 
-def in_scope(budget: int | None) -> Context:
-    scope = slimgrad.Scope(budget)
-    return lambda: scope
+def measure(name: str, device: str, rounds: int, compile_budgets: list[float]) -> Results:
+    with torch.device(device):
+        task = TASKS[name]()
+    plain_peak = peak_of_step(task.plain, device)
+    points: dict[str, list[tuple[float, float]]] = {"blocks": [], "selective": [], "slimgrad": [], "compile": []}
+    pending: list[tuple[str, Forward, int]] = []
+
+    def add(method: str, forward: Forward) -> int:
+        pending.append((method, forward, peak_of_step(forward, device)))
+        return pending[-1][2]
+
+    def time_pending() -> float:
+        seconds, ratios = time_ratios(task.plain, [forward for _, forward, _ in pending], rounds)
+        for (method, _, peak), ratio in zip(pending, ratios, strict=True):
+            points[method].append((peak / plain_peak, ratio))
+        pending.clear()
+        return seconds
+
+    kept = [getattr(torch.ops.aten, operator).default for operator in EXPENSIVE]
+    blocks_peak = add("blocks", checkpointed(task))
+    add("selective", checkpointed(task, context_fn=functools.partial(create_selective_checkpoint_contexts, kept)))
+    for budget in (None, blocks_peak, int(task.tight * plain_peak)):
+        try:
+            add("slimgrad", task.within(slimgrad.Scope(budget)))
+        except slimgrad.BudgetError as error:
+            add("slimgrad", task.within(slimgrad.Scope(error.needed_bytes)))
+    plain_seconds = time_pending()
+
+    for share in compile_budgets:  # one at a time: the compiler's cache doesn't tell them apart
+        torch.compiler.reset()
+        torch._functorch.config.activation_memory_budget = share
+        add("compile", functools.partial(task.loss, torch.compile(task.model)))
+        time_pending()
+    return {"plain_bytes": plain_peak, "plain_seconds": plain_seconds, "points": points}
 
 
-def seconds_of_step(task: Task, context: Context) -> float:
-    start = time.perf_counter()
-    with context():
-        loss = task.loss()
-    loss.backward()
-    return time.perf_counter() - start
-
-
-def peak_of_step(task: Task, context: Context) -> int:
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        seconds_of_step(task, context)
-    assert profile.kineto_results is not None
-    changes = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
-    return int(torch.tensor([change for _, change in changes]).cumsum(0).max())
-
-
-def compare(name: str, rounds: int) -> str:
-    task = TASKS[name]()
-    methods: list[Context] = [contextlib.nullcontext, lambda: checkpointed_blocks(task)]
-    seconds_of_step(task, methods[0])  # allocates the gradients
-    peaks = [peak_of_step(task, method) for method in methods]
-    for budget in (None, peaks[1], int(task.tight * peaks[0])):
-        methods.append(in_scope(budget))
-        seconds_of_step(task, methods[-1])  # the step that it learns from
-        peaks.append(peak_of_step(task, methods[-1]))
-
-    times = [[seconds_of_step(task, method) for method in methods] for _ in range(rounds)]
-    ratios = [statistics.median(row[index] / row[0] for row in times) for index in range(len(methods))]
-    cells = [f"{peak / peaks[0]:.2f}, {ratio:.2f}" for peak, ratio in zip(peaks[1:], ratios[1:], strict=True)]
-    plain = f"{peaks[0] / 2**20:,.0f} MiB, {statistics.median(row[0] for row in times):.1f} s"
+def table_row(name: str, results: Results) -> str:
+    points = results["points"]
+    chosen = [*points["blocks"], *points["selective"], min(points["compile"], default=None), *points["slimgrad"]]
+    cells = [f"{point[0]:.2f}, {point[1]:.2f}" if point else "" for point in chosen]
+    plain = f"{results['plain_bytes'] / 2**20:,.0f} MiB, {results['plain_seconds']:.2f} s"
     return f"| {name} | {plain} | {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(TASKS), help=", ".join(TASKS))
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--compile-budgets", type=float, nargs="*", default=[0.1, 0.3], metavar="SHARE")
+    parser.add_argument("--out", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
     if unknown := set(args.models) - set(TASKS):
         parser.error(f"no model is called {unknown.pop()}")
+    if args.device != "cpu" and not torch.accelerator.is_available():
+        print(f"Skipped: this PyTorch finds no {args.device} device.")
+        return
 
-    # No method pays for page faults, and none gains by the page pool: glibc keeps all that it gets.
-    trim_threshold, mmap_max = -1, -4
-    ctypes.CDLL(None).mallopt(trim_threshold, -1)
-    ctypes.CDLL(None).mallopt(mmap_max, 0)
-    os.environ.update(SLIMGRAD_PAGE_POOL="0", KINETO_LOG_LEVEL="6")
-    transformers.logging.set_verbosity_error()
-    print("| Model | Plain | Checkpointed blocks | No budget | At the checkpoints' peak | Tight budget |")
-    print("|---|---|---|---|---|---|")
+    level_the_field()
+    folder = args.out / args.device
+    folder.mkdir(parents=True, exist_ok=True)
+    print("| Model | Plain | Blocks | Selective | `torch.compile` | No budget | At blocks' peak | Tight |")
+    print("|---|---|---|---|---|---|---|---|")
     for name in args.models:
-        print(compare(name, args.rounds), flush=True)
+        try:
+            results = measure(name, args.device, args.rounds, args.compile_budgets)
+        except ModuleNotFoundError as error:
+            print(f"| {name} | skipped: {error} |")
+            continue
+        (folder / f"{name}.json").write_text(json.dumps(results))
+        print(table_row(name, results), flush=True)
+    files = {name: folder / f"{name}.json" for name in TASKS}
+    draw({name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}, folder / "training.png")
+    print(f"\nThe plot is {folder / 'training.png'}.")
 
 
 if __name__ == "__main__":
