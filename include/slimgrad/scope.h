@@ -32,6 +32,9 @@ struct ScopeOptions {
   std::optional<int64_t> budget_bytes = std::nullopt;
   /// Instead of a budget: the most that the process may hold on the device in all (on the CPU, resident memory).
   std::optional<int64_t> limit_bytes = std::nullopt;
+  /// "cpu" (from an accelerator to host memory) or a folder: a third place for a saved tensor, used under a budget
+  /// where that is cheaper than recomputing it.
+  std::optional<std::string> offload = std::nullopt;
   /// Checks each recomputed value against a checksum of the original.
   bool verify = false;
 };
@@ -66,9 +69,9 @@ class BudgetError : public c10::OutOfMemoryError {
   int64_t needed_bytes;
 };
 
-/// Drops, packs or recomputes what autograd saves, so that each step stays within a budget. It learns from one step
-/// for the next, so keep it for the whole run. A graph may outlive it. Several threads may use it, each for steps of
-/// its own. Copies share what has been learned.
+/// Drops, packs, recomputes or offloads what autograd saves, so that each step stays within a budget. It learns from
+/// one step for the next, so keep it for the whole run. A graph may outlive it. Several threads may use it, each for
+/// steps of its own. Copies share what has been learned.
 class Scope {
  public:
   /// The scope is entered while this lives, on the thread that made it.
@@ -126,7 +129,7 @@ class Scope {
   std::shared_ptr<detail::ScopeState> state_;
 };
 
-/// Leaves `tensor` and its views to plain PyTorch: it is never dropped, packed or recomputed. Returns it.
+/// Leaves `tensor` and its views to plain PyTorch: it is never dropped, packed, recomputed or offloaded. Returns it.
 at::Tensor keep(const at::Tensor& tensor);
 
 /// While it lives, this thread's operators run as in plain PyTorch. Their memory still counts against the budget.

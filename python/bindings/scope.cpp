@@ -53,9 +53,9 @@ void bind_scope(py::module_& parent) {
       .def("abandon", [](Entered& entered) { entered.guard.abandon(); }, NoGil());
 
   py::class_<Scope>(module, "Scope")
-      .def(py::init([](std::optional<int64_t> budget_bytes, std::optional<int64_t> limit_bytes, bool verify) {
-        return Scope({budget_bytes, limit_bytes, verify});
-      }))
+      .def(py::init([](std::optional<int64_t> budget_bytes, std::optional<int64_t> limit_bytes,
+                       std::optional<std::string> offload,
+                       bool verify) { return Scope({budget_bytes, limit_bytes, std::move(offload), verify}); }))
       .def(
           "enter", [](const Scope& scope) { return std::make_unique<Entered>(scope); }, NoGil())
       .def("stats", &Scope::stats, NoGil())

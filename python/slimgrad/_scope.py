@@ -3,7 +3,9 @@
 import contextlib
 import numbers
 import os
+import re
 import threading
+import warnings
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, TypeVar
@@ -14,6 +16,7 @@ from . import _names  # noqa: F401  (tells the extension how to name modules)
 from ._native import _C
 
 Size = int | str | None
+Place = str | os.PathLike[str] | None
 ScopeStats = _C.scope.ScopeStats
 _TensorT = TypeVar("_TensorT", bound=torch.Tensor)
 
@@ -44,8 +47,29 @@ def _to_bytes(argument: str, size: object, word: str, word_bytes: int) -> int | 
     )
 
 
+def _to_place(offload: object) -> bytes | None:
+    if offload is None:
+        return None
+    if isinstance(offload, torch.device) and offload.type == "cpu":
+        return b"cpu"
+    if isinstance(offload, os.PathLike):
+        return os.fsencode(os.path.abspath(offload))  # even one that is called cpu
+    if isinstance(offload, str) and not re.fullmatch(r"(cuda|gpu|xpu|mps)(:\d+)?", offload):
+        return b"cpu" if offload.strip().lower() == "cpu" else os.fsencode(os.path.expanduser(offload))
+    raise ValueError(f'slimgrad: offload={offload!r} is no place to offload to. Give "cpu", a folder, or None.')
+
+
+def _load_scope(budget: Size, limit: Size, offload: Place, verify: bool) -> "Scope":
+    """Pickles refer to this by name. A model must open on a machine that lacks its folder."""
+    try:
+        return Scope(budget, limit, offload, verify)
+    except ValueError as error:
+        warnings.warn(f"{error} This copy of the scope won't offload.", stacklevel=1)
+        return Scope(budget, limit, None, verify)
+
+
 class Scope:
-    """Drops, packs or recomputes what autograd saves inside `with scope:`, so that each step stays within a budget.
+    """Keeps each step within a budget by dropping, packing, recomputing or offloading what `with scope:` saves.
 
     It learns from one step for the next, so keep it for the whole run. Backward may run inside the block or after it.
 
@@ -55,7 +79,8 @@ class Scope:
             for only the savings that cost next to nothing.
         limit: Instead of a budget, the most that the process may hold on the device in all (on the CPU, resident
             memory), or "auto" for what the device or the container has.
-        offload: Must be None: saved tensors can't be offloaded yet.
+        offload: "cpu" (from an accelerator to host memory) or a folder: a third place for a saved tensor, used under
+            a budget where that is cheaper than recomputing it.
         verify: Checks each recomputed value against a checksum of the original.
     """
 
@@ -65,17 +90,16 @@ class Scope:
         self,
         budget: Size = None,
         limit: Size = None,
-        offload: str | os.PathLike[str] | None = None,
+        offload: Place = None,
         verify: bool = False,
     ) -> None:
         if budget is not None and limit is not None:
             raise ValueError(f"slimgrad: give a budget or a limit, not both (budget={budget!r}, limit={limit!r}).")
-        if offload is not None:
-            raise NotImplementedError(f"slimgrad: offload={offload!r} is not supported yet. Leave it out to recompute.")
         self._arguments = budget, limit, offload, verify
         self._native = _C.scope.Scope(
             _to_bytes("budget", budget, "min", _C.scope.MIN_BUDGET),
             _to_bytes("limit", limit, "auto", _C.scope.AUTO_LIMIT),
+            _to_place(offload),
             bool(verify),
         )
         self._thread = threading.local()
@@ -105,7 +129,7 @@ class Scope:
         return self._native.explain()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Scope, self._arguments  # a copy learns for itself
+        return _load_scope, self._arguments  # a copy learns for itself
 
     def __repr__(self) -> str:
         names = "budget", "limit", "offload", "verify"
@@ -114,7 +138,7 @@ class Scope:
 
 
 def keep(tensor: _TensorT) -> _TensorT:
-    """Leaves `tensor` and its views to plain PyTorch: it is never dropped, packed or recomputed. Returns it."""
+    """Leaves `tensor` and its views to plain PyTorch: it stays in memory as it is. Returns it."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"slimgrad.keep takes a tensor, not {type(tensor).__name__}.")
     if not torch.compiler.is_compiling():

@@ -17,12 +17,16 @@ constexpr int64_t kSavedBytesPerSpareByte = 8;
 }  // namespace
 
 Keeper::Keeper(const Trace& trace, Executor& executor, const Goal& goal)
-    : ledger_(trace), executor_(&executor), goal_(goal), aim_{asked_bytes()} {}
+    : ledger_(trace), executor_(&executor), goal_(goal), aim_{asked_bytes()} {
+  ledger_.set_offload(goal.offload);
+}
 
 void Keeper::set_goal(const Goal& goal) {
   if (goal == goal_) return;
-  const bool same_kind = goal.kind == goal_.kind && goal.min_evicted_bytes == goal_.min_evicted_bytes;
+  const bool same_kind =
+      goal.kind == goal_.kind && goal.min_evicted_bytes == goal_.min_evicted_bytes && goal.offload == goal_.offload;
   goal_ = goal;
+  ledger_.set_offload(goal.offload);
   aim_ = {asked_bytes()};
   reached_bytes_ = 0;
   if (same_kind) return;
@@ -120,7 +124,12 @@ void Keeper::review_released(ValueId value) {
 // Frees a held value that is of no use, or makes it a victim. It is called whenever the answer may have changed.
 void Keeper::review(ValueId value) {
   const Ledger::ValueState& state = ledger_[value];
-  if (!state.held || holdings_[value].locks > 0) return;
+  if (holdings_[value].locks > 0) return;
+  if (state.stored && !state.needed) {
+    ledger_.set_stored(value, false);
+    executor_->unstore(value);
+  }
+  if (!state.held) return;
   if (!state.needed) return drop(value);
   if (state.producer == kNone) return;
   const bool is_free = goal_.kind == Goal::Kind::kFree;
@@ -161,6 +170,7 @@ int32_t Keeper::extend_unsaved_run(ValueId value) {
 bool Keeper::is_worth_holding_unsaved(ValueId value) {
   // A loss that the program still holds keeps its whole history needed, but nothing will be replayed from there.
   if (ledger_[value].first_reader >= passed_ && passed_ != kNever) return false;
+  if (ledger_[value].stored) return false;
   const bool recomputable = ledger_.is_recomputable(value);
   if (goal_.evict_everything) return !recomputable;
   if (goal_.kind == Goal::Kind::kFree) return false;
@@ -186,7 +196,7 @@ bool Keeper::is_advised(ValueId value) const {
 bool Keeper::may_evict(ValueId value) const {
   const Ledger::ValueState& state = ledger_[value];
   if (state.in_program || state.producer == kNone || holdings_[value].locks > 0) return false;
-  if (state.wanted() && !ledger_.is_recomputable(value)) return false;
+  if (state.wanted() && !ledger_.is_recomputable(value) && !ledger_.transfer_seconds(value)) return false;
   if (state.saves == 0) return true;
   return !ledger_.trace().values[value].pinned &&
          (goal_.evict_everything || state.bytes >= std::max<int64_t>(goal_.min_evicted_bytes, 1));
@@ -222,16 +232,22 @@ bool Keeper::make_room(int64_t incoming_bytes) {
 void Keeper::slow_growth(int64_t incoming_bytes) {
   const auto allowed_bytes = static_cast<int64_t>(std::sqrt(saved_square_bytes_) / 2);
   while (victims_.bytes() > allowed_bytes && live_bytes() + incoming_bytes > forward_peak_bytes_) {
-    if (!evict_one()) return;
+    if (!evict_one()) break;
   }
+  executor_->settle(forward_peak_bytes_ - incoming_bytes);
 }
 
 void Keeper::leave_room(int64_t incoming_bytes) {
+  evict_for(incoming_bytes);
+  executor_->settle(level_bytes() - incoming_bytes);
+}
+
+void Keeper::evict_for(int64_t incoming_bytes) {
   if (aim_.bytes == kUnlimited) return;
-  const int64_t level_bytes = std::max(aim_.bytes, reached_bytes_) - incoming_bytes;
-  if (live_bytes() <= level_bytes) return;
-  if (!has_evicted_ && !exact_) drop_spares(level_bytes);
-  while (live_bytes() > level_bytes) {
+  const int64_t room_level_bytes = level_bytes() - incoming_bytes;
+  if (live_bytes() <= room_level_bytes) return;
+  if (!has_evicted_ && !exact_) drop_spares(room_level_bytes);
+  while (live_bytes() > room_level_bytes) {
     if (evict_one()) continue;
     reached_bytes_ = std::max(reached_bytes_, live_bytes());
     return;
@@ -239,9 +255,9 @@ void Keeper::leave_room(int64_t incoming_bytes) {
 }
 
 // As long as plain would fit, nothing is recomputed for the sake of values that plain wouldn't hold.
-void Keeper::drop_spares(int64_t level_bytes) {
-  if (live_bytes() - ledger_.unsaved_bytes() > level_bytes) return;
-  while (!spares_.empty() && live_bytes() > level_bytes) {
+void Keeper::drop_spares(int64_t down_to_bytes) {
+  if (live_bytes() - ledger_.unsaved_bytes() > down_to_bytes) return;
+  while (!spares_.empty() && live_bytes() > down_to_bytes) {
     const ValueId value = spares_.front();
     spares_.pop_front();
     if (ledger_[value].held && !ledger_[value].wanted() && may_evict(value)) drop(value);
@@ -261,14 +277,36 @@ bool Keeper::evict_one() {
 
 bool Keeper::try_evict(ValueId value) {
   if (ledger_[value].wanted()) {
-    const auto debt = ledger_.debt_of_evicting(value);
-    if (!debt) return false;
-    const double seconds = replayed_seconds_ + ledger_.owed_seconds() + debt->seconds;
-    const bool gains = debt->stuck_bytes <= ledger_[value].bytes || (exact_ && is_advised(value));
-    if (!goal_.evict_everything && (!gains || seconds > kMostReplays * forward_seconds_)) return false;
+    const auto debt = ledger_[value].stored ? std::nullopt : ledger_.debt_of_evicting(value);
+    const bool may_replay =
+        debt && can_afford(debt->seconds) &&
+        (debt->stuck_bytes <= ledger_[value].bytes || goal_.evict_everything || (exact_ && is_advised(value)));
+    const auto transfer = ledger_.transfer_seconds(value);
+    // Copying out what can't be recomputed happens once, so it is no thrashing however slow it is.
+    const bool is_last_resort = !debt && !ledger_[value].stored;
+    // Tests of exactness get a mixture of the two.
+    const bool prefers_transfer =
+        transfer && (!may_replay || (goal_.evict_everything ? value % 2 == 0 : *transfer < debt->seconds));
+    if (!(prefers_transfer && try_transfer(value, is_last_resort ? 0 : *transfer)) && !may_replay) return false;
     has_evicted_ = true;
   }
   drop(value);
+  return true;
+}
+
+bool Keeper::can_afford(double seconds) const {
+  return goal_.evict_everything ||
+         replayed_seconds_ + ledger_.owed_seconds() + seconds <= kMostReplays * forward_seconds_;
+}
+
+bool Keeper::try_transfer(ValueId value, double seconds) {
+  if (seconds > 0 && !can_afford(seconds)) return false;
+  if (!ledger_[value].stored && !executor_->store(value)) {
+    ledger_.set_offload({goal_.offload.seconds_per_byte, /*capacity_bytes=*/0});
+    return false;
+  }
+  ledger_.set_stored(value, true);
+  replayed_seconds_ += seconds;
   return true;
 }
 

@@ -63,7 +63,7 @@ class Keeper {
   struct Holding {
     int32_t locks = 0;
     int32_t unsaved_run = 0;  ///< The longest run of dropped, unsaved values that ends in it.
-    bool replayed = false;    ///< What is held of it came from a replay.
+    bool replayed = false;    ///< What is held of it came from a replay or from the store.
   };
 
   // Deciding.
@@ -80,16 +80,21 @@ class Keeper {
   // Evicting.
   [[nodiscard]] int64_t live_bytes() const;
   void slow_growth(int64_t incoming_bytes);
+  [[nodiscard]] int64_t level_bytes() const { return std::max(aim_.bytes, reached_bytes_); }
   void leave_room(int64_t incoming_bytes);
-  void drop_spares(int64_t level_bytes);
+  void evict_for(int64_t incoming_bytes);
+  void drop_spares(int64_t down_to_bytes);
   bool evict_one();
   bool try_evict(ValueId value);
+  [[nodiscard]] bool can_afford(double seconds) const;
+  bool try_transfer(ValueId value, double seconds);
   void drop(ValueId value);
   void review_refused();
 
   // Bringing back.
   void turn_to(OpId by);
   void leave_behind(OpId op);
+  void load(ValueId value);
   void recompute(ValueId value);
   [[nodiscard]] bool may_consume(const Op& op) const;
   void replay(OpId id);
@@ -131,7 +136,7 @@ class Keeper {
   std::vector<OpId> batch_;       ///< The operators being replayed.
   std::vector<int32_t> fetched_in_pass_;
   int32_t pass_ = 1;
-  double replayed_seconds_ = 0;  ///< In this pass.
+  double replayed_seconds_ = 0;  ///< In this pass, with the transfers that it has decided on.
 };
 
 }  // namespace slimgrad::detail::plan

@@ -19,8 +19,15 @@ void Keeper::fetch(ValueId value, OpId by) {
     lock(value);
     fetched_.push_back(value);
   }
+  load(value);
   if (!ledger_[value].held) recompute(value);
-  if (aim_.bytes != kUnlimited) leave_room(backward_room(by));
+  if (aim_.bytes == kUnlimited) return;
+  const int64_t room_bytes = backward_room(by);
+  leave_room(room_bytes);
+  const auto is_held = [&](ValueId fetched) { return ledger_[fetched].held; };
+  if (ledger_.stored_bytes() > 0 && std::ranges::all_of(fetched_, is_held)) {
+    executor_->prefetch(level_bytes() - room_bytes);
+  }
 }
 
 void Keeper::unsave(ValueId value, OpId by) {
@@ -101,6 +108,15 @@ void Keeper::unlock(ValueId value) {
   if (--holdings_[value].locks == 0) review(value);
 }
 
+// For a locked value. It does nothing unless the value is only in the store.
+void Keeper::load(ValueId value) {
+  if (ledger_[value].held || !ledger_[value].stored) return;
+  evict_for(ledger_[value].bytes);
+  executor_->load(value, level_bytes());
+  holdings_[value].replayed = true;
+  ledger_.set_held(value, true);
+}
+
 // Replays in recorded order. Each input is locked once for each operator that has yet to read it, and is reviewed after
 // the last: what an earlier operator's backward will want stays until its room is needed.
 void Keeper::recompute(ValueId value) {
@@ -121,6 +137,7 @@ void Keeper::recompute(ValueId value) {
   size_t done = 0;
   try {
     for (; done < batch_.size(); ++done) {
+      for (const ValueId input : ops[batch_[done]].inputs) load(input);
       replay(batch_[done]);
       unlock_inputs(batch_[done]);
     }

@@ -71,6 +71,10 @@ void Ledger::set_held(ValueId value, bool held) {
   update(value, [&](ValueState& state) { state.held = held; });
 }
 
+void Ledger::set_stored(ValueId value, bool stored) {
+  update(value, [&](ValueState& state) { state.stored = stored; });
+}
+
 void Ledger::set_readable(ValueId source, bool readable) {
   values_[source].readable = readable;
   has_withdrawn_ = has_withdrawn_ || !readable;
@@ -93,7 +97,15 @@ ValueId Ledger::take_loosened() {
   return value;
 }
 
+std::optional<double> Ledger::transfer_seconds(ValueId value) const {
+  const ValueState& state = values_[value];
+  if (state.stored) return offload_.one_way_seconds(state.bytes);
+  if (state.bytes == 0 || state.bytes > offload_.capacity_bytes - stored_bytes_) return std::nullopt;
+  return 2 * offload_.one_way_seconds(state.bytes);
+}
+
 std::optional<Ledger::Debt> Ledger::debt_of_evicting(ValueId value) const {
+  if (values_[value].stored) return Debt{};
   if (!is_recomputable(value)) return std::nullopt;
   Debt debt;
   bool possible = true;
@@ -103,7 +115,7 @@ std::optional<Ledger::Debt> Ledger::debt_of_evicting(ValueId value) const {
     if (!is_owed(op)) debt.seconds += replay_seconds(op);
     for (const ValueId input : trace_->ops[op].inputs) {
       const ValueState& state = values_[input];
-      if (is_recomputable(input)) continue;
+      if (state.stored || is_recomputable(input)) continue;
       // A source that is back for a while will be gone again when a retained graph's later operators run next.
       const bool readable = state.readable && last_retained_op_ < trace_->values[input].withdrawn;
       if (!state.held || !readable) possible = false;
@@ -128,6 +140,7 @@ OpId Ledger::next_saver(ValueId value, OpId cursor) const {
 
 void Ledger::count_bytes(const ValueState& state, int64_t sign) {
   const int64_t bytes = sign * state.bytes;
+  if (state.stored) stored_bytes_ += bytes;
   if (state.saves > 0) saved_bytes_ += bytes;
   if (state.saves > 0 && !state.held) missing_bytes_ += bytes;
   if (!state.held || state.in_program) return;
@@ -148,15 +161,15 @@ void Ledger::propagate(ValueId changed) {
     to_update_.pop_back();
     ValueState& state = values_[value];
     const bool needed = state.in_program || state.saves > 0 || state.needed_readers > 0;
-    if (state.held && state.needed && !needed) loosened_.push_back(value);
+    if (state.at_hand() && state.needed && !needed) loosened_.push_back(value);
     if (state.producer == kNone || !trace_->ops[state.producer].replayable) {
       state.needed = needed;
       continue;
     }
     OpState& producer = ops_[state.producer];
     const int more_needed = follow(state.needed, needed, producer.needed_outputs);
-    const int more_owed =
-        follow(state.missing, state.wanted() && (!state.held || state.doomed), producer.missing_outputs);
+    const bool missing = state.wanted() && !state.stored && (!state.held || state.doomed);
+    const int more_owed = follow(state.missing, missing, producer.missing_outputs);
     if (more_needed == 0 && more_owed == 0) continue;
     owed_ops_ += more_owed;
     owed_seconds_ += more_owed * replay_seconds(state.producer);

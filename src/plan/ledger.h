@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "plan/goal.h"
 #include "plan/trace.h"
 
 namespace slimgrad::detail::plan {
@@ -15,8 +16,8 @@ inline constexpr double kReplayOverheadSeconds = 2e-6;
 
 // Note [Owed operators]
 // A value is wanted while it is saved or an owed operator reads it. An operator is owed while one of its outputs is
-// wanted and not held. So the owed operators are the replays that backward has coming if nothing more is evicted, and
-// the scheduler's invariant holds as long as every one of them is recomputable.
+// wanted and neither held nor stored. So the owed operators are the replays that backward has coming if nothing more is
+// evicted, and the scheduler's invariant holds as long as every one of them is recomputable.
 
 /// Follows the first operators of a trace, which outlives it. A copy is a snapshot to run forecasts on.
 class Ledger {
@@ -32,6 +33,7 @@ class Ledger {
     int32_t last_read = kNone;
     int32_t last_save = kNone;
     bool held = false;
+    bool stored = false;  ///< It has a copy off the device.
     bool in_program = true;
     bool readable = true;
     bool doomed = false;
@@ -40,6 +42,7 @@ class Ledger {
     bool missing = false;
 
     [[nodiscard]] bool wanted() const { return saves > 0 || owed_readers > 0; }
+    [[nodiscard]] bool at_hand() const { return held || stored; }
   };
 
   explicit Ledger(const Trace& trace) : trace_(&trace) {}
@@ -52,6 +55,8 @@ class Ledger {
   void unsave(ValueId value, OpId by);
   void release(ValueId value);
   void set_held(ValueId value, bool held);
+  void set_stored(ValueId value, bool stored);
+  void set_offload(const Offload& offload) { offload_ = offload; }
   void set_readable(ValueId source, bool readable);
 
   /// A doomed value is held but counts as lost already, so that what it takes to recompute it is kept.
@@ -63,7 +68,7 @@ class Ledger {
   /// Keeps `value` needed, as a reader would, or stops doing so.
   void retain(ValueId value, bool retained);
 
-  /// The next held value that has ceased to be wanted or needed, or kNone.
+  /// The next value at hand that has ceased to be wanted or needed, or kNone.
   ValueId take_loosened();
 
   [[nodiscard]] const Trace& trace() const { return *trace_; }
@@ -76,9 +81,12 @@ class Ledger {
     return values_[value].producer != kNone && ops_[values_[value].producer].recomputable;
   }
   [[nodiscard]] bool is_available(ValueId value) const {
-    return values_[value].held || values_[value].in_program || is_recomputable(value);
+    return values_[value].at_hand() || values_[value].in_program || is_recomputable(value);
   }
   [[nodiscard]] double replay_seconds(OpId op) const { return trace_->ops[op].seconds + kReplayOverheadSeconds; }
+
+  /// Of the copies that evicting `value` by way of the store would still take. Nothing if there is no room for it.
+  [[nodiscard]] std::optional<double> transfer_seconds(ValueId value) const;
 
   struct Debt {
     double seconds = 0;       ///< Of the operators that become owed.
@@ -88,7 +96,7 @@ class Ledger {
   [[nodiscard]] std::optional<Debt> debt_of_evicting(ValueId value) const;
 
   /// Calls `visit(op)` once for the producer of `value` and, where it returns true, for the producers of the inputs
-  /// that aren't held, and so on. Walks don't nest.
+  /// that aren't at hand, and so on. Walks don't nest.
   template <typename Visit>
   void walk_ancestors(ValueId value, Visit visit) const {
     start_walk();
@@ -96,12 +104,12 @@ class Ledger {
     finish_walk([&](OpId op) {
       if (!visit(op)) return;
       for (const ValueId input : trace_->ops[op].inputs) {
-        if (!values_[input].held) reach(values_[input].producer);
+        if (!values_[input].at_hand()) reach(values_[input].producer);
       }
     });
   }
 
-  /// Likewise for the owed operators that read `value`, directly or through values that aren't held.
+  /// Likewise for the owed operators that read `value`, directly or through values that aren't at hand.
   template <typename Visit>
   void walk_dependents(ValueId value, Visit visit) const {
     start_walk();
@@ -109,7 +117,7 @@ class Ledger {
     finish_walk([&](OpId op) {
       if (!visit(op)) return;
       for (const ValueId output : trace_->ops[op].outputs) {
-        if (!values_[output].held) reach_owed_readers(output);
+        if (!values_[output].at_hand()) reach_owed_readers(output);
       }
     });
   }
@@ -132,6 +140,7 @@ class Ledger {
   /// Of the saved values: all, and those that aren't held.
   [[nodiscard]] int64_t saved_bytes() const { return saved_bytes_; }
   [[nodiscard]] int64_t missing_bytes() const { return missing_bytes_; }
+  [[nodiscard]] int64_t stored_bytes() const { return stored_bytes_; }
   [[nodiscard]] bool has_saves() const { return live_saves_ > 0; }
   [[nodiscard]] int32_t owed_ops() const { return owed_ops_; }
   [[nodiscard]] double owed_seconds() const { return owed_seconds_; }
@@ -192,6 +201,8 @@ class Ledger {
   int64_t unsaved_bytes_ = 0;
   int64_t saved_bytes_ = 0;
   int64_t missing_bytes_ = 0;
+  int64_t stored_bytes_ = 0;
+  Offload offload_;
   int64_t live_saves_ = 0;
   int32_t owed_ops_ = 0;
   double owed_seconds_ = 0;

@@ -27,6 +27,21 @@ int64_t work_allowed_for(const Trace& trace) {
   return static_cast<int64_t>(std::clamp(seconds * kWorkPerSecond, 30e3, 600e3));
 }
 
+/// A sketch knows only replays. To it, an operator whose outputs are better offloaded is one that reads nothing and
+/// takes as long as their transfers.
+Trace with_transfers_as_replays(Trace trace, const Offload& offload) {
+  for (Op& op : trace.ops) {
+    int64_t bytes = 0;
+    for (const ValueId output : op.outputs) bytes += trace.values[output].bytes;
+    const double seconds = 2 * offload.one_way_seconds(bytes);
+    if (bytes > offload.capacity_bytes || (op.replayable && op.seconds <= seconds)) continue;
+    op.inputs.clear();
+    op.replayable = true;
+    op.seconds = seconds;
+  }
+  return trace;
+}
+
 /// Sketches propose evictions, and the simulator judges them.
 class Planner {
  public:
@@ -110,9 +125,11 @@ class Planner {
   /// Looks for a better plan within `bytes`, first from nothing and then from the best so far.
   void refine(std::optional<Plan>& best, int64_t bytes) {
     std::vector<ValueId> choices;
+    std::optional<Trace> with_transfers;
+    if (goal_.offload.capacity_bytes > 0) with_transfers = with_transfers_as_replays(*trace_, goal_.offload);
     for (const bool from_best : {false, true}) {
       if (from_best && (!best || best->replay_seconds == 0)) return;
-      Sketch sketch(*trace_, with_budget(goal_, bytes));
+      Sketch sketch(with_transfers ? *with_transfers : *trace_, with_budget(goal_, bytes));
       Search search(sketch, sketch.work() + work_left() / (from_best ? 2 : 3));
       if (from_best) search.adopt(best->evict);
       search.fit();

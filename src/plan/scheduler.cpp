@@ -133,6 +133,11 @@ bool Scheduler::is_available(ValueId value) const {
   return state_->keeper.ledger().is_available(value);
 }
 
+bool Scheduler::is_awaited(ValueId value) const {
+  const Ledger::ValueState& state = state_->keeper.ledger()[value];
+  return state.wanted() && !state.held;
+}
+
 int64_t Scheduler::held_bytes() const {
   return state_->keeper.ledger().held_bytes();
 }

@@ -28,6 +28,22 @@ class Executor {
   /// Lets go of a value or a source, which is held. It never calls back. With Goal::Kind::kFree it can be an unsaved
   /// value that the program still has and that a replay made a second time.
   virtual void free(ValueId value) = 0;
+
+  // These are for a goal with an Offload. Transfers may go on in the background, in memory that `live_bytes` leaves
+  // out.
+
+  /// Makes a copy of a held value, which lasts until `unstore`. False if there is no room. It never calls back.
+  virtual bool store(ValueId /*value*/) { return false; }
+  virtual void unstore(ValueId /*value*/) {}
+
+  /// Makes a stored value held, and keeps to `level_bytes` in all. It may call `Scheduler::make_room`.
+  virtual void load(ValueId /*value*/, int64_t /*level_bytes*/) {}
+
+  /// Ends transfers until what is live with them is at most `level_bytes`. It never calls back.
+  virtual void settle(int64_t /*level_bytes*/) {}
+
+  /// Backward has come to an operator that needs nothing below `level_bytes`, which transfers may fill.
+  virtual void prefetch(int64_t /*level_bytes*/) {}
 };
 
 /// Owned by one step; not thread-safe. Nothing here recurses over the graph, and the cost of a step grows about
@@ -35,7 +51,8 @@ class Executor {
 /// backward, and a backward can be partial or repeated.
 ///
 /// A value is needed while the program holds it, while it is saved, or while a replayable operator with a needed output
-/// reads it. One that isn't needed is freed at once. The invariant: every saved value is held or can be recomputed.
+/// reads it. One that isn't needed is freed at once. The invariant: every saved value is held, is stored or can be
+/// recomputed.
 class Scheduler {
  public:
   Scheduler(Executor& executor, const Goal& goal);
@@ -83,7 +100,7 @@ class Scheduler {
   void set_readable(ValueId source, bool readable);
 
   /// Evicts until `incoming_bytes` more fit in the budget, or nothing is left to evict. Returns whether they fit.
-  /// It only ever calls `Executor::free` and `live_bytes`, so it may be called from inside an allocation.
+  /// It never has the executor allocate, so it may be called from inside an allocation.
   /// Once the step has been over its budget, nothing is evicted to stay below what it reached then.
   bool make_room(int64_t incoming_bytes);
 
@@ -106,6 +123,9 @@ class Scheduler {
   /// Whether the value is held or could be recomputed from what is. One that the program holds counts, as it may yet
   /// be saved.
   [[nodiscard]] bool is_available(ValueId value) const;
+
+  /// Whether backward will ask for `value`, which isn't held.
+  [[nodiscard]] bool is_awaited(ValueId value) const;
 
   /// The bytes of the released values that are held.
   [[nodiscard]] int64_t held_bytes() const;

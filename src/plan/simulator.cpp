@@ -32,6 +32,17 @@ class DryRun final : public Executor {
     if (!touched_.empty() && !touched_[value]) forecast.evicted[value] = true;
   }
 
+  bool store(ValueId value) override {
+    forecast.replay_seconds += keeper.goal().offload.one_way_seconds(keeper.ledger()[value].bytes);
+    return true;
+  }
+
+  void load(ValueId value, int64_t /*level_bytes*/) override {
+    const int64_t bytes = keeper.ledger()[value].bytes;
+    forecast.peak_bytes = std::max(forecast.peak_bytes, live_bytes() + bytes);
+    forecast.replay_seconds += keeper.goal().offload.one_way_seconds(bytes);
+  }
+
   void move_to(int64_t baseline_bytes) {
     baseline_bytes_ = baseline_bytes;
     keeper.make_room(0);
@@ -189,7 +200,8 @@ Forecast Simulator::run_step(const Goal& goal, std::shared_ptr<const Plan> plan,
 
 bool backward_stays_within(const Keeper& keeper, int64_t bytes) {
   const Ledger& ledger = keeper.ledger();
-  if (ledger.owed_ops() == 0) {  // The usual case of a generous budget needs no forecast.
+  // The usual case of a generous budget needs no forecast.
+  if (ledger.owed_ops() == 0 && ledger.stored_bytes() == 0) {
     const auto has_room = [&](const Op& op) {
       return std::max(op.baseline.waiting_bytes, op.baseline.backward_bytes) + ledger.held_bytes() <= bytes;
     };

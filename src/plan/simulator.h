@@ -10,7 +10,7 @@ namespace slimgrad::detail::plan {
 
 struct Forecast {
   int64_t peak_bytes = 0;
-  double replay_seconds = 0;
+  double replay_seconds = 0;  ///< With transfers.
   bool thrashes = false;
   /// For each value, whether it was let go of before backward first asked for it or replayed from it.
   std::vector<bool> evicted;

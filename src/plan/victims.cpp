@@ -68,8 +68,11 @@ double Victims::score(const Ledger& ledger, ValueId value, OpId cursor) const {
   const Candidate& candidate = candidates_[value];
   // What keeps coming back, such as a recurrent layer's input projection, is dearer than one replay of it.
   const double returns = std::exp2(std::clamp(candidate.times_taken - kFreeReturns, 0, kMostDoublings));
-  return candidate.seconds * returns * (candidate.advised ? kAdvisedDiscount : 1) /
-         (static_cast<double>(state.bytes) * distance);
+  double seconds = candidate.seconds;
+  if (const auto transfer = ledger.transfer_seconds(value); transfer && state.wanted()) {
+    seconds = ledger.is_recomputable(value) && !state.stored ? std::min(seconds, *transfer) : *transfer;
+  }
+  return seconds * returns * (candidate.advised ? kAdvisedDiscount : 1) / (static_cast<double>(state.bytes) * distance);
 }
 
 double Victims::stretch_seconds(const Ledger& ledger, ValueId value) {

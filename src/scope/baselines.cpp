@@ -27,7 +27,7 @@ void Baselines::after_forward(Tape& tape, plan::OpId op, c10::ArrayRef<c10::IVal
   for_each_tensor(results, [&](const at::Tensor& result) {
     if (result.requires_grad() && is_plain(result)) flow_.add(op, result);
   });
-  entries_.resize(op + 1, {.untracked_bytes = live_bytes() - tape.scheduler().held_bytes() - tape.buffers().bytes()});
+  entries_.resize(op + 1, {.untracked_bytes = tape.values().baseline_bytes() - tape.buffers().bytes()});
   last_op_ = op;
   in_backward_ = false;
 }
@@ -37,7 +37,7 @@ bool Baselines::before_backward(Tape& tape, plan::OpId op) {
   file(tape);
   last_op_ = op;
   in_backward_ = true;
-  entries_[op].waiting_bytes = std::max(entries_[op].waiting_bytes, live_bytes() - tape.scheduler().held_bytes());
+  entries_[op].waiting_bytes = std::max(entries_[op].waiting_bytes, tape.values().baseline_bytes());
   return true;
 }
 
@@ -45,7 +45,7 @@ void Baselines::estimate(Tape& tape, Outlook outlook) const {
   const auto op_count = static_cast<plan::OpId>(tape.trace().ops.size());
   std::vector<GradientFlow::Bytes> gradients = flow_.estimate(tape.trace(), /*cautious=*/outlook == Outlook::kSafe);
   int64_t program_bytes = tape.buffers().bytes();
-  const int64_t untracked_bytes = live_bytes() - tape.scheduler().held_bytes() - program_bytes;
+  const int64_t untracked_bytes = tape.values().baseline_bytes() - program_bytes;
 
   std::vector<int64_t> leaving_bytes(op_count);
   for (const Save& save : tape.saves().all()) {

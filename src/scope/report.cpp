@@ -4,6 +4,8 @@
 #include <iomanip>
 #include <sstream>
 
+#include "scope/table.h"
+
 namespace slimgrad {
 namespace detail {
 namespace {
@@ -25,31 +27,14 @@ std::pair<Fate, std::string_view> fate_of(const Tape& tape, const Save& save) {
   if (save.form == Save::Form::kDropped) return {Fate::kDropped, "backward reads only its shape"};
   if (save.form == Save::Form::kBits) return {Fate::kPacked, "backward reads only its sign"};
   if (save.compact) return {Fate::kPacked, "a mask or a position in a window needs only a few bits"};
+  if (save.form == Save::Form::kValue && tape.values()[save.origin].offloaded) {
+    return {Fate::kOffloaded, "its room was needed, and a copy was cheaper than recomputing it"};
+  }
   if (save.form == Save::Form::kValue && tape.values()[save.origin].evicted) {
     return {Fate::kRecomputed, tape.goal().kind == plan::Goal::Kind::kFree ? "it costs next to nothing to recompute"
                                                                            : "its room was needed"};
   }
   return {Fate::kKept, reason_for_keeping(tape, save)};
-}
-
-/// Columns padded to one width. The one numbered `right` is aligned to the right.
-template <size_t kColumns>
-std::string format_table(const std::vector<std::array<std::string, kColumns>>& lines, size_t right) {
-  std::array<size_t, kColumns> widths{};
-  for (const auto& line : lines) {
-    for (size_t i = 0; i < kColumns; ++i) widths[i] = std::max(widths[i], line[i].size());
-  }
-  std::string text;
-  for (const auto& line : lines) {
-    for (size_t i = 0; i < kColumns; ++i) {
-      const std::string padding(widths[i] - line[i].size(), ' ');
-      text += (i == right ? padding + line[i] : line[i] + padding) + "  ";
-    }
-    text.erase(text.find_last_not_of(' ') + 1);
-    text += '\n';
-  }
-  text.pop_back();
-  return text;
 }
 
 }  // namespace
@@ -77,7 +62,8 @@ Report make_report(const Tape& tape, std::span<const Place> places, int64_t peak
   }
 
   ScopeStats& stats = report.stats;
-  const std::array by_fate{&stats.dropped_bytes, &stats.packed_bytes, &stats.recomputed_bytes, &stats.kept_bytes};
+  const std::array by_fate{&stats.dropped_bytes, &stats.packed_bytes, &stats.recomputed_bytes, &stats.offloaded_bytes,
+                           &stats.kept_bytes};
   for (const Report::Row& row : report.rows) {
     stats.plain_saved_bytes += row.bytes;
     *by_fate[static_cast<size_t>(row.fate)] += row.bytes;
@@ -91,15 +77,19 @@ Report make_report(const Tape& tape, std::span<const Place> places, int64_t peak
   return report;
 }
 
+std::string_view name_of(Report::Fate fate) {
+  constexpr std::array kFates{"dropped", "packed", "recomputed", "offloaded", "kept"};
+  return kFates[static_cast<size_t>(fate)];
+}
+
 std::string Report::explain() const {
   if (rows.empty()) return "No step has saved a tensor in this scope.";
-  constexpr std::array kFates{"dropped", "packed", "recomputed", "kept"};
-  std::vector<std::array<std::string, 5>> lines{{"made by", "tensor", "size", "what was done", "why"}};
+  TextTable lines{{"made by", "tensor", "size", "what was done", "why"}};
   for (const Row& row : rows) {
     lines.push_back({name_in_place(row.made_by, row.place), c10::str(row.dtype, at::IntArrayRef(row.sizes)),
-                     format_bytes(row.bytes), kFates[static_cast<size_t>(row.fate)], std::string(row.reason)});
+                     format_bytes(row.bytes), std::string(name_of(row.fate)), std::string(row.reason)});
   }
-  return format_table(lines, /*right=*/2);
+  return format_table(lines, "llrll");
 }
 
 }  // namespace detail
@@ -107,17 +97,17 @@ std::string Report::explain() const {
 std::ostream& operator<<(std::ostream& out, const ScopeStats& stats) {
   std::ostringstream seconds;
   seconds << std::fixed << std::setprecision(3) << stats.recompute_seconds << " s";
-  return out << detail::format_table<2>({{"peak", format_bytes(stats.peak_bytes)},
-                                         {"over budget", format_bytes(stats.over_budget_bytes)},
-                                         {"plain would save", format_bytes(stats.plain_saved_bytes)},
-                                         {"  kept", format_bytes(stats.kept_bytes)},
-                                         {"  dropped", format_bytes(stats.dropped_bytes)},
-                                         {"  packed", format_bytes(stats.packed_bytes)},
-                                         {"  recomputed", format_bytes(stats.recomputed_bytes)},
-                                         {"  offloaded", format_bytes(stats.offloaded_bytes)},
-                                         {"recomputed operators", std::to_string(stats.recomputed_ops)},
-                                         {"recompute time", seconds.str()}},
-                                        /*right=*/1);
+  return out << detail::format_table({{"peak", format_bytes(stats.peak_bytes)},
+                                      {"over budget", format_bytes(stats.over_budget_bytes)},
+                                      {"plain would save", format_bytes(stats.plain_saved_bytes)},
+                                      {"  kept", format_bytes(stats.kept_bytes)},
+                                      {"  dropped", format_bytes(stats.dropped_bytes)},
+                                      {"  packed", format_bytes(stats.packed_bytes)},
+                                      {"  recomputed", format_bytes(stats.recomputed_bytes)},
+                                      {"  offloaded", format_bytes(stats.offloaded_bytes)},
+                                      {"recomputed operators", std::to_string(stats.recomputed_ops)},
+                                      {"recompute time", seconds.str()}},
+                                     "lr");
 }
 
 }  // namespace slimgrad

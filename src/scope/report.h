@@ -12,7 +12,7 @@
 namespace slimgrad::detail {
 
 struct Report {
-  enum class Fate { kDropped, kPacked, kRecomputed, kKept };
+  enum class Fate { kDropped, kPacked, kRecomputed, kOffloaded, kKept };
 
   /// One storage, however many operators saved it.
   struct Row {
@@ -30,6 +30,9 @@ struct Report {
 
   [[nodiscard]] std::string explain() const;
 };
+
+/// "dropped", "packed" and so on.
+std::string_view name_of(Report::Fate fate);
 
 /// `places` has an entry for each operator.
 Report make_report(const Tape& tape, std::span<const Place> places, int64_t peak_bytes);

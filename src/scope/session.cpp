@@ -33,7 +33,7 @@ struct CheckBeforeBackward final : torch::autograd::FunctionPreHook {
 }  // namespace
 
 Session::Session(std::shared_ptr<ScopeState> scope) : scope_(std::move(scope)) {
-  if (is_disabled()) return;
+  if (is_disabled() || ScopesIgnored::is_on()) return;
   if (outermost_session != nullptr) {
     inner_scopes_ = outermost_session->inner_scopes_;
     inner_scopes_->push_back(scope_);

@@ -2,6 +2,7 @@
 
 #include "memory/limit.h"
 #include "scope/step.h"
+#include "tape/bandwidth.h"
 
 namespace slimgrad::detail {
 
@@ -14,18 +15,28 @@ ScopeState::ScopeState(const ScopeOptions& options) : options_(options) {
   TORCH_CHECK_VALUE(options.limit_bytes.value_or(1) > 0 || options.limit_bytes == kAutoLimit,
                     "slimgrad::Scope: a limit of ", *options.limit_bytes,
                     " bytes makes no sense. Give a positive number, such as 16_GiB, or kAutoLimit.");
+  if (!options.offload) return;
+  store_ = Store::open(*options.offload);
+  std::ignore = offload_on(at::kCPU);  // measures now what would otherwise take memory in the first step
+}
+
+plan::Offload ScopeState::offload_on(c10::Device device) const {
+  if (!store_ || !store_->relieves(device)) return {};
+  const double seconds_per_byte = transfer_seconds_per_byte(*store_, device);
+  return {seconds_per_byte, store_->capacity_bytes()};
 }
 
 plan::Goal ScopeState::goal_on(c10::Device device) const {
   using enum plan::Goal::Kind;
-  if (evict_everything_) return {.kind = kLeast, .min_evicted_bytes = 0, .evict_everything = true};
+  const plan::Offload offload = offload_on(device);
+  if (evict_everything_) return {.kind = kLeast, .min_evicted_bytes = 0, .evict_everything = true, .offload = offload};
   if (options_.limit_bytes) {
     const auto limit = options_.limit_bytes == kAutoLimit ? std::nullopt : options_.limit_bytes;
-    return {.kind = kBudget, .budget_bytes = budget_under_limit(device, limit)};
+    return {.kind = kBudget, .budget_bytes = budget_under_limit(device, limit), .offload = offload};
   }
   if (!options_.budget_bytes) return {.kind = kFree};
-  if (options_.budget_bytes == kMinBudget) return {.kind = kLeast};
-  return {.kind = kBudget, .budget_bytes = *options_.budget_bytes};
+  if (options_.budget_bytes == kMinBudget) return {.kind = kLeast, .offload = offload};
+  return {.kind = kBudget, .budget_bytes = *options_.budget_bytes, .offload = offload};
 }
 
 plan::Goal tighter(const plan::Goal& outer, const plan::Goal& inner) {
@@ -34,6 +45,7 @@ plan::Goal tighter(const plan::Goal& outer, const plan::Goal& inner) {
   plan::Goal goal = outer.kind == kLeast ? outer : inner;
   const auto [less, more] = std::minmax(outer.budget_bytes, inner.budget_bytes);
   goal.budget_bytes = less > 0 ? less : more;
+  goal.offload = outer.offload == plan::Offload() ? inner.offload : outer.offload;
   return goal;
 }
 

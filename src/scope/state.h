@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "memory/cpu_allocator.h"
+#include "offload/store.h"
 #include "plan/goal.h"
 #include "scope/history.h"
 #include "scope/report.h"
@@ -26,6 +27,8 @@ class ScopeState {
 
   [[nodiscard]] const ScopeOptions& options() const { return options_; }
   History& history() { return history_; }
+  /// Null without `offload`.
+  [[nodiscard]] const std::shared_ptr<Store>& store() const { return store_; }
 
   /// For a step that begins now.
   [[nodiscard]] plan::Goal goal_on(c10::Device device) const;
@@ -45,7 +48,10 @@ class ScopeState {
   void warn_over_budget(int64_t over_bytes);
 
  private:
+  [[nodiscard]] plan::Offload offload_on(c10::Device device) const;
+
   const ScopeOptions options_;
+  std::shared_ptr<Store> store_;
   History history_;
   std::atomic<bool> evict_everything_ = false;
   std::atomic<bool> has_warned_ = false;

@@ -38,7 +38,7 @@ class Step::Turn {
   Turn(Step& step, std::unique_lock<std::mutex> lock)
       : step_(step), lock_(std::move(lock)), trusted_(step.as_listener_) {
     step_.turn_owner_ = std::this_thread::get_id();
-    step_.baselines_.suspend(step_.tape_->scheduler().held_bytes());
+    step_.baselines_.suspend(step_.tape_->values().own_bytes());
     step_.read_messages();
   }
 
@@ -77,10 +77,12 @@ std::shared_ptr<Step> Step::start(const std::shared_ptr<ScopeState>& scope, c10:
   step->as_listener_ = step;
   step->tape_.emplace(Tape::Options{device, goal, scope->options().verify,
                                     [&baselines = step->baselines_] { return baselines.live_bytes(); }, step});
+  step->tape_->offloads().set_store(scope->store());
   step->watch_pressure();
   step->pause();  // for what comes before the first operator that we see
   step->forward_is_open_ = c10::GradMode::is_enabled();
   scope->begin(step);
+  step->log_entry_ = StepLog::enrol(step);
   return step;
 }
 
@@ -96,6 +98,7 @@ void Step::join(const std::shared_ptr<ScopeState>& scope) {
   if (scope->options().verify) tape_->start_verifying();
   const plan::Goal goal = tighter(tape_->goal(), scope->goal_on(device_));
   if (goal == tape_->goal()) return;
+  if (goal.offload != tape_->goal().offload) tape_->offloads().set_store(scope->store());
   tape_->set_goal(goal);
   watch_pressure();
   if (match_.lesson() != nullptr) tape_->scheduler().follow(match_.lesson()->plan_for(goal), match_.is_exact());
@@ -223,7 +226,7 @@ void Step::commit(Tape::Call& pending, c10::ArrayRef<c10::IValue> results,
                   c10::ArrayRef<std::shared_ptr<ScopedTensor>> saved, const Place& place, size_t gradient_flags) {
   const Turn turn(*this);
   const int64_t peak_bytes = baselines_.take();
-  const int64_t after_bytes = baselines_.live_bytes() - tape_->scheduler().held_bytes();
+  const int64_t after_bytes = tape_->values().baseline_bytes();
   const int64_t unit_bytes = largest_bytes(results);
   // Backward's baselines are only a guess until forward ends.
   const plan::Op measured{.workspace_bytes = std::max<int64_t>(peak_bytes - after_bytes, 0),
@@ -309,6 +312,7 @@ std::optional<BudgetError> Step::end_forward() {
   if (forward_is_open_ && !finished_) {
     baselines_.file(*tape_);
     tape_->collect(/*thorough=*/true, /*may_allocate=*/true);
+    tape_->offloads().shed(tape_->offloads().transit_bytes());  // nobody will look for finished copies for a while
     pause();
     judge();
   }
@@ -365,11 +369,13 @@ at::Tensor Step::unpack(SaveId id) {
 
 void Step::end_backward() {
   int64_t over_bytes = 0;
+  std::shared_ptr<Store> store;
   {
     const Turn turn(*this);
     graph_task_ = -1;
     if (finished_) return;
     backward_has_run_ = true;
+    store = tape_->offloads().store();
     baselines_.file(*tape_);
     baselines_.after_backward();
     reported_peak_bytes_ = baselines_.peak_bytes();
@@ -378,6 +384,7 @@ void Step::end_backward() {
     if (waiting_bytes_ == 0) finish_in_turn();
     sweep();
   }
+  if (store) store->warn_if_full();
   if (over_bytes > 0) scopes_.front()->warn_over_budget(over_bytes);
 }
 
@@ -408,6 +415,7 @@ void Step::finish_in_turn() {
 
   const auto report = std::make_shared<const Report>(make_report(*tape_, places_, reported_peak_bytes_));
   for (const auto& scope : scopes_) scope->end(*this, report);
+  if (log_entry_) log_entry_->set_value({report, backward_has_run_ ? baselines_.measured(*tape_) : plan::Trace()});
   if (backward_has_run_ && !refusal_) scopes_.front()->history().learn(signatures_, baselines_.measured(*tape_));
 }
 

@@ -8,6 +8,7 @@
 #include "scope/baselines.h"
 #include "scope/history.h"
 #include "scope/report.h"
+#include "scope/step_log.h"
 #include "tape/tape.h"
 #include "torch/intercept.h"
 
@@ -108,6 +109,7 @@ class Step final : public WriteListener, public PressureListener, public std::en
   int64_t waiting_bytes_when_swept_ = std::numeric_limits<int64_t>::max();
   int64_t reported_peak_bytes_ = 0;
   std::optional<BudgetError> refusal_;
+  std::optional<std::promise<FinishedStep>> log_entry_;
 };
 
 }  // namespace slimgrad::detail

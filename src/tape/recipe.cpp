@@ -2,6 +2,7 @@
 
 #include <c10/core/DeviceGuard.h>
 
+#include "tape/shortcuts.h"
 #include "torch/stack.h"
 
 namespace slimgrad::detail {
@@ -38,7 +39,12 @@ Storages RecordedCall::operator()(ValueLookup lookup) const {
   for (c10::IValue& argument : stack) {
     if (argument.isGenerator()) argument = argument.toGenerator().clone();  // the next replay starts there again
   }
-  op.callBoxed(stack);
+  const c10::Storage mean = statistics == plan::kNone ? c10::Storage() : lookup(statistics);
+  const c10::Storage inverse_deviation = mean ? lookup(statistics + 1) : c10::Storage();
+  if (!inverse_deviation ||
+      !normalize_with_statistics(stack, outputs[1].view.of(mean), outputs[2].view.of(inverse_deviation))) {
+    op.callBoxed(stack);
+  }
 
   Storages storages;
   size_t position = 0;

@@ -14,6 +14,7 @@
 namespace slimgrad::detail {
 
 using Storages = c10::SmallVector<c10::Storage, 3>;
+/// For an output of the operator itself, it gives null unless that is held.
 using ValueLookup = c10::function_ref<c10::Storage(plan::ValueId)>;
 
 /// Computes an operator's outputs from the values that it reads. It holds none of the program's tensors.
@@ -45,6 +46,8 @@ struct RecordedCall {
   std::shared_ptr<const KernelState> state;
   std::vector<TensorArgument> tensors;
   std::vector<Output> outputs;
+  /// For a batch norm: its second output, the mean, which the inverse deviation follows.
+  plan::ValueId statistics = plan::kNone;
 };
 
 /// Makes a random operator draw from a private generator that starts where the real one stands, and moves the real one

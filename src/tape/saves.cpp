@@ -116,11 +116,10 @@ void Saves::pack(plan::ValueId value) {
   };
   const Storages bits = recipe([&](plan::ValueId) { return values_[value].held; });
 
-  const int64_t baseline_bytes = values_.live_bytes() - values_.scheduler().held_bytes();
   const plan::OpId op = values_.add_operator({.inputs = {value},
                                               .replayable = true,
                                               .seconds = traffic_cost(bytes).seconds,
-                                              .baseline = {.forward_bytes = baseline_bytes}},
+                                              .baseline = {.forward_bytes = values_.baseline_bytes()}},
                                              {"slimgrad::pack", std::move(recipe)}, bits, /*hold=*/true);
   const plan::ValueId packed = values_.trace().ops[op].outputs[0];
   for (const SaveId id : detach(value)) {

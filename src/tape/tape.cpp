@@ -41,7 +41,7 @@ Tape::Tape(Options options)
     : device_(options.device),
       goal_(options.goal),
       verify_(options.verify),
-      values_(options.goal, std::move(options.live_bytes)),
+      values_(options.device, options.goal, std::move(options.live_bytes)),
       buffers_(values_, options.listener),
       sources_(values_, options.device, options.listener),
       saves_(values_, sources_, options.device) {}
@@ -95,6 +95,7 @@ void Tape::forget_unsaved() {
 void Tape::collect(bool thorough, bool may_allocate) {
   if (may_allocate) sources_.retire_unsaved();
   sources_.check_readable();
+  values_.offloads().poll();
   buffers_.collect(thorough, [&](plan::ValueId value) {
     if (saves_.can_pack(value)) {
       if (!may_allocate) return false;
@@ -135,8 +136,8 @@ void Tape::abandon(Call& call) {
 }
 
 plan::OpId Tape::add_pause() {
-  const int64_t baseline_bytes = values_.live_bytes() - scheduler().held_bytes();
-  return values_.add_operator({.baseline = {.forward_bytes = baseline_bytes}}, {"code outside the scope"}, {}, false);
+  return values_.add_operator({.baseline = {.forward_bytes = values_.baseline_bytes()}}, {"code outside the scope"}, {},
+                              false);
 }
 
 Tape::Outputs Tape::find_outputs(const Call& call, c10::ArrayRef<c10::IValue> results) const {
@@ -225,6 +226,9 @@ Recipe Tape::write_recipe(const Call& call, Outputs& outputs, std::vector<plan::
     if (argument.value != plan::kNone) inputs.push_back(argument.value);
     recorded.tensors.push_back(std::move(argument));
   });
+  if (call.info.name == "native_batch_norm" && recorded.outputs.size() == 3) {
+    recorded.statistics = static_cast<plan::ValueId>(trace().values.size()) + 1;
+  }
   std::ranges::sort(inputs);
   inputs.erase(std::unique(inputs.begin(), inputs.end()), inputs.end());
   return recorded;

@@ -68,6 +68,7 @@ class Tape {
   [[nodiscard]] const Buffers& buffers() const { return buffers_; }
   [[nodiscard]] const Saves& saves() const { return saves_; }
   plan::Scheduler& scheduler() { return values_.scheduler(); }
+  Offloads& offloads() { return values_.offloads(); }
   Saves& saves() { return saves_; }
   Sources& sources() { return sources_; }
 

@@ -2,6 +2,8 @@
 
 #include <chrono>
 
+#include "torch/streams.h"
+
 namespace slimgrad::detail {
 namespace {
 
@@ -13,8 +15,12 @@ size_t checksum_of(const c10::Storage& storage) {
 
 }  // namespace
 
-Values::Values(const plan::Goal& goal, std::function<int64_t()> live_bytes)
-    : live_bytes_(std::move(live_bytes)), scheduler_(*this, goal) {}
+Values::Values(c10::Device device, const plan::Goal& goal, std::function<int64_t()> live_bytes)
+    : device_(device), live_bytes_(std::move(live_bytes)), offloads_(device), scheduler_(*this, goal) {}
+
+void Values::note_stream(Slot& slot) const {
+  if (!device_.is_cpu()) slot.stream = current_stream(device_);
+}
 
 plan::ValueId Values::add_source(c10::Storage storage) {
   slots_.emplace_back().held = std::move(storage);
@@ -26,6 +32,7 @@ plan::OpId Values::add_operator(plan::Op op, Operator how, c10::ArrayRef<c10::St
   for (const c10::Storage& output : outputs) {
     bytes.push_back(bytes_of(output));
     slots_.emplace_back().held = hold ? output : c10::Storage();
+    note_stream(slots_.back());
   }
   operators_.push_back(std::move(how));
   return scheduler_.add_op(std::move(op), {bytes.data(), bytes.size()});
@@ -56,8 +63,10 @@ void Values::replay(plan::OpId op, bool in_place) {
     target = in_place && original.use_count() == 1 ? original : copy_storage(original, 0, bytes_of(original));
     if (in_place) slots_[edges.overwrites].held = {};
   }
-  Storages results =
-      operators_[op].recipe([&](plan::ValueId value) { return value == edges.overwrites ? target : read(value, op); });
+  Storages results = operators_[op].recipe([&](plan::ValueId value) {
+    if (trace().values[value].producer == op) return slots_[value].held;
+    return value == edges.overwrites ? target : read(value, op);
+  });
 
   for (size_t i = 0; i < results.size(); ++i) {
     const auto& checksum = slots_[edges.outputs[i]].checksum;
@@ -67,7 +76,9 @@ void Values::replay(plan::OpId op, bool in_place) {
   }
   for (size_t i = 0; i < results.size(); ++i) {
     Slot& slot = slots_[edges.outputs[i]];
-    if (!slot.held) slot.held = std::move(results[i]);
+    if (slot.held) continue;
+    slot.held = std::move(results[i]);
+    note_stream(slot);
   }
   ++replay_count_;
   replay_seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -77,6 +88,27 @@ void Values::free(plan::ValueId value) {
   Slot& slot = slots_[value];
   if (slot.saves > 0 && !std::exchange(slot.evicted, true)) evicted_bytes_ += trace().values[value].bytes;
   slot.held = {};
+}
+
+bool Values::store(plan::ValueId value) {
+  Slot& slot = slots_[value];
+  if (bytes_of(slot.held) != trace().values[value].bytes) return false;
+  if (slot.stream) order_after(*slot.stream, current_stream(device_));
+  slot.offloaded = offloads_.send(value, slot.held);
+  return slot.offloaded;
+}
+
+void Values::load(plan::ValueId value, int64_t level_bytes) {
+  if (const int64_t bytes = offloads_.bytes_to_receive(value); bytes > 0) settle(level_bytes - bytes);
+  slots_[value].held = offloads_.receive(value);
+}
+
+void Values::settle(int64_t level_bytes) {
+  if (offloads_.transit_bytes() > 0) offloads_.shed(live_bytes_() - level_bytes);
+}
+
+void Values::prefetch(int64_t level_bytes) {
+  offloads_.prefetch(level_bytes - live_bytes_(), [&](plan::ValueId value) { return scheduler_.is_awaited(value); });
 }
 
 }  // namespace slimgrad::detail

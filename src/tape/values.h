@@ -7,6 +7,7 @@
 #include <string>
 
 #include "plan/scheduler.h"
+#include "tape/offloads.h"
 #include "tape/recipe.h"
 #include "torch/saved_tensor_hook.h"
 
@@ -20,6 +21,9 @@ class Values final : public plan::Executor {
     /// How many saved tensors wait for it, and whether it was ever let go of while one did.
     int saves = 0;
     bool evicted = false;
+    bool offloaded = false;
+    /// On an accelerator: the stream on which it was made last.
+    std::optional<c10::Stream> stream;
     /// Uninitialised, so that only an operator that fills it may be replayed from it.
     bool blank = false;
     std::optional<size_t> checksum;
@@ -37,11 +41,12 @@ class Values final : public plan::Executor {
     std::string_view obstacle;
   };
 
-  Values(const plan::Goal& goal, std::function<int64_t()> live_bytes);
+  Values(c10::Device device, const plan::Goal& goal, std::function<int64_t()> live_bytes);
 
   plan::Scheduler& scheduler() { return scheduler_; }
   [[nodiscard]] const plan::Scheduler& scheduler() const { return scheduler_; }
   [[nodiscard]] const plan::Trace& trace() const { return scheduler_.trace(); }
+  Offloads& offloads() { return offloads_; }
   Slot& operator[](plan::ValueId value) { return slots_[value]; }
   const Slot& operator[](plan::ValueId value) const { return slots_[value]; }
 
@@ -59,14 +64,28 @@ class Values final : public plan::Executor {
   [[nodiscard]] int64_t replay_count() const { return replay_count_; }
   [[nodiscard]] double replay_seconds() const { return replay_seconds_; }
 
-  [[nodiscard]] int64_t live_bytes() const override { return live_bytes_(); }
+  /// What is live only because we hold it or move it, and all the rest.
+  [[nodiscard]] int64_t own_bytes() const { return scheduler_.held_bytes() + offloads_.transit_bytes(); }
+  [[nodiscard]] int64_t baseline_bytes() const { return live_bytes_() - own_bytes(); }
+
+  /// See Note [Bytes in transit].
+  [[nodiscard]] int64_t live_bytes() const override { return live_bytes_() - offloads_.transit_bytes(); }
   void replay(plan::OpId op, bool in_place) override;
   void free(plan::ValueId value) override;
+  bool store(plan::ValueId value) override;
+  void unstore(plan::ValueId value) override { offloads_.forget(value); }
+  void load(plan::ValueId value, int64_t level_bytes) override;
+  void settle(int64_t level_bytes) override;
+  void prefetch(int64_t level_bytes) override;
 
  private:
   [[nodiscard]] const c10::Storage& read(plan::ValueId value, plan::OpId by) const;
 
+  void note_stream(Slot& slot) const;
+
+  c10::Device device_;
   std::function<int64_t()> live_bytes_;
+  Offloads offloads_;
   std::deque<Slot> slots_;
   std::deque<Operator> operators_;
   int64_t evicted_bytes_ = 0;

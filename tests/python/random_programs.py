@@ -144,31 +144,31 @@ def execute(forward, meddling, scope):
     return [*m.results, *m.losses, *m.tensors, *gradients, *m.running, m.generator.get_state()]
 
 
-def fails(forward, meddling, mode):
+def fails(forward, meddling, mode, **options):
     def program(scope):
         return execute(forward, meddling, scope)
 
     expected = outcome(program, contextlib.nullcontext())
-    scope = scope_for(mode)
+    scope = scope_for(mode, **options)
     try:
         return any(differences(expected, outcome(program, scope)) for _ in range(2))
     except slimgrad.BudgetError as error:
-        return fails(forward, meddling, error.needed_bytes)
+        return fails(forward, meddling, error.needed_bytes, **options)
     except AssertionError:
         return True
 
 
-def shrink(forward, meddling, mode):
+def shrink(forward, meddling, mode, **options):
     """Takes out one instruction after another, for as long as the program still fails."""
     while True:
         smaller = [(forward[:i] + forward[i + 1 :], meddling) for i in range(len(forward))]
         smaller += [(forward, meddling[:i] + meddling[i + 1 :]) for i in range(len(meddling))]
-        found = next((candidate for candidate in reversed(smaller) if fails(*candidate, mode)), None)
+        found = next((candidate for candidate in reversed(smaller) if fails(*candidate, mode, **options)), None)
         if found is None:
             return forward, meddling, mode
         forward, meddling = found
 
 
-def first_failure(seeds):
+def first_failure(seeds, **options):
     """The first program that fails, shrunk, or None."""
-    return next((shrink(*program) for program in map(generate, seeds) if fails(*program)), None)
+    return next((shrink(*each, **options) for each in map(generate, seeds) if fails(*each, **options)), None)

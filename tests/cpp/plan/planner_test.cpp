@@ -44,6 +44,37 @@ int fewest_chain_replays(int length, int slots) {
   return first[slots][length];
 }
 
+TEST(Planner, OffloadsOnlyWhereThatIsCheaper) {
+  const Trace trace = vit();
+  Goal goal = share_of_plain(trace, 0.2);
+  const double recomputing = make_plan(trace, goal).replay_seconds;
+
+  goal.offload = {.seconds_per_byte = 1 / 50e9, .capacity_bytes = kUnlimited};
+  const Plan fast = make_plan(trace, goal);
+  EXPECT_LE(fast.peak_bytes, goal.budget_bytes);
+  EXPECT_LT(fast.replay_seconds, recomputing / 4);
+
+  goal.offload.capacity_bytes = 100 * kMiB;
+  const double bounded = make_plan(trace, goal).replay_seconds;
+  EXPECT_GT(bounded, fast.replay_seconds);
+  EXPECT_LT(bounded, recomputing);
+
+  goal.offload = {.seconds_per_byte = 1 / 50e6, .capacity_bytes = kUnlimited};
+  EXPECT_LE(make_plan(trace, goal).replay_seconds, 1.05 * recomputing);
+}
+
+TEST(Planner, OffloadsWhatCannotBeRecomputed) {
+  Trace trace = uniform_chain(20);
+  for (Op& op : trace.ops) {
+    op.replayable = false;
+    op.inputs.clear();
+  }
+  Goal goal{Goal::Kind::kBudget, 4 * kMiB};
+  EXPECT_GT(make_plan(trace, goal).peak_bytes, goal.budget_bytes);
+  goal.offload = {.seconds_per_byte = 1e-9, .capacity_bytes = kUnlimited};
+  EXPECT_LE(make_plan(trace, goal).peak_bytes, goal.budget_bytes);
+}
+
 TEST(Planner, IsWithinFivePercentOfExhaustiveSearch) {
   int compared = 0;
   for (unsigned seed = 0; seed < 12; ++seed) {

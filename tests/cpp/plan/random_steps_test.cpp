@@ -36,9 +36,11 @@ class RandomStep final : public Executor {
     for (ValueId value = 0; value < value_count(); ++value) release(value);
     check();
     EXPECT_EQ(std::ranges::count_if(books_, &Books::held), 0) << "something leaked";
+    EXPECT_EQ(std::ranges::count_if(books_, &Books::stored), 0) << "a copy leaked";
   }
 
   [[nodiscard]] int replays() const { return replays_; }
+  [[nodiscard]] int loads() const { return loads_; }
   [[nodiscard]] const Trace& trace() const { return scheduler_.trace(); }
   [[nodiscard]] const Goal& goal() const { return goal_; }
 
@@ -78,10 +80,28 @@ class RandomStep final : public Executor {
     }
   }
 
+  bool store(ValueId value) override {
+    Books& books = books_[value];
+    EXPECT_TRUE(books.held && !books.stored && !books.in_program && !is_source(value)) << value;
+    books.stored = !one_in(40);
+    return books.stored;
+  }
+
+  void unstore(ValueId value) override { EXPECT_TRUE(std::exchange(books_[value].stored, false)) << value; }
+
+  void load(ValueId value, int64_t /*level_bytes*/) override {
+    scheduler_.make_room(below(20'000));
+    EXPECT_TRUE(books_[value].stored && !books_[value].held) << value;
+    if (one_in(30)) throw ReplayFailure();
+    books_[value].held = true;
+    ++loads_;
+  }
+
  private:
   struct Books {
     int64_t bytes = 0;
     bool held = true;
+    bool stored = false;
     bool in_program = true;
     bool pinned = false;
     bool fetched = false;
@@ -95,7 +115,11 @@ class RandomStep final : public Executor {
   [[nodiscard]] OpId op_count() const { return static_cast<OpId>(saved_.size()); }
   [[nodiscard]] bool is_source(ValueId value) const { return trace().values[value].producer == kNone; }
 
-  Goal random_goal() { return {static_cast<Goal::Kind>(below(3)), below(60'000), one_in(2) ? 0 : 1024, one_in(4)}; }
+  Goal random_goal() {
+    Goal goal{static_cast<Goal::Kind>(below(3)), below(60'000), one_in(2) ? 0 : 1024, one_in(4)};
+    if (goal.kind != Goal::Kind::kFree && one_in(2)) goal.offload = {1e-9 * below(100), below(100'000)};
+    return goal;
+  }
 
   [[nodiscard]] std::vector<bool> availability(bool only_readable) const {
     std::vector<bool> available;
@@ -105,7 +129,8 @@ class RandomStep final : public Executor {
         const Op& op = trace().ops[trace().values[value].producer];
         recomputable = std::ranges::all_of(op.inputs, [&](ValueId input) { return available[input]; });
       }
-      available.push_back(recomputable || (books_[value].held && (books_[value].readable || !only_readable)));
+      available.push_back(recomputable || books_[value].stored ||
+                          (books_[value].held && (books_[value].readable || !only_readable)));
     }
     return available;
   }
@@ -245,17 +270,21 @@ class RandomStep final : public Executor {
   std::vector<Books> books_;
   std::vector<std::vector<ValueId>> saved_;
   int replays_ = 0;
+  int loads_ = 0;
 };
 
 TEST(RandomSteps, EverySavedValueComesBackAndNothingLeaks) {
   int replays = 0;
-  for (unsigned seed = 0; seed < 1500 && !HasFailure(); ++seed) {
+  int loads = 0;
+  for (unsigned seed = 0; seed < 2000 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     RandomStep step(seed);
     step.run();
     replays += step.replays();
+    loads += step.loads();
   }
   EXPECT_GT(replays, 5000);
+  EXPECT_GT(loads, 1000);
 }
 
 TEST(RandomSteps, TheirTracesCanBePlanned) {

@@ -1,0 +1,54 @@
+#include "offload/pinned_pool.h"
+
+#include <ATen/ops/empty.h>
+#include <slimgrad/bytes.h>
+
+#include <bit>
+
+#include "torch/kernel_state.h"
+
+namespace slimgrad::detail {
+namespace {
+
+// PyTorch rounds pinned memory up to a power of two. In pieces, a large tensor wastes little, and leaves buffers that
+// serve any other size.
+constexpr int64_t kLargestPinnedBytes = 8_MiB;
+
+}  // namespace
+
+std::vector<at::Tensor> PinnedPool::take(int64_t bytes) {
+  std::vector<at::Tensor> buffers;
+  while (bytes > 0) {
+    at::Tensor buffer = take_one(static_cast<int64_t>(std::bit_ceil<uint64_t>(std::min(bytes, kLargestPinnedBytes))));
+    if (!buffer.defined()) {
+      give_back(std::move(buffers));
+      return {};
+    }
+    bytes -= buffer.numel();
+    buffers.push_back(std::move(buffer));
+  }
+  return buffers;
+}
+
+at::Tensor PinnedPool::take_one(int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  const auto idle = idle_.lower_bound(bytes);
+  const bool may_grow = pinned_bytes_ + bytes <= most_bytes_;
+  if (idle != idle_.end() && (idle->first == bytes || !may_grow)) return std::move(idle_.extract(idle).mapped());
+  if (!may_grow) return {};
+  try {
+    const OwnOperatorsGuard own;
+    at::Tensor buffer = at::empty({bytes}, at::TensorOptions(at::kByte).pinned_memory(true));
+    pinned_bytes_ += bytes;
+    return buffer;
+  } catch (const c10::Error&) {  // the system won't lock any more
+    return {};
+  }
+}
+
+void PinnedPool::give_back(std::vector<at::Tensor> buffers) {
+  const std::scoped_lock lock(mutex_);
+  for (at::Tensor& buffer : buffers) idle_.emplace(buffer.numel(), std::move(buffer));
+}
+
+}  // namespace slimgrad::detail

@@ -1,0 +1,30 @@
+// Page-locked host memory, which an accelerator can copy to while it computes.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <map>
+#include <mutex>
+#include <vector>
+
+namespace slimgrad::detail {
+
+/// Lends buffers, and keeps them for the next step. Any thread may call it.
+class PinnedPool {
+ public:
+  explicit PinnedPool(int64_t most_bytes) : most_bytes_(most_bytes) {}
+
+  /// Byte tensors that hold at least `bytes` together, or none if the pool would have to outgrow its bound.
+  std::vector<at::Tensor> take(int64_t bytes);
+  void give_back(std::vector<at::Tensor> buffers);
+
+ private:
+  at::Tensor take_one(int64_t bytes);
+
+  const int64_t most_bytes_;
+  std::mutex mutex_;
+  std::multimap<int64_t, at::Tensor> idle_;
+  int64_t pinned_bytes_ = 0;
+};
+
+}  // namespace slimgrad::detail

@@ -1,0 +1,72 @@
+#include "offload/scratch_file.h"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <string>
+#include <system_error>
+#include <utility>
+
+namespace slimgrad::detail {
+namespace {
+
+[[noreturn]] void throw_file_error(int code = errno) {
+  throw std::system_error(code, std::generic_category());
+}
+
+int open_unnamed(const std::filesystem::path& folder) {
+  int descriptor = open(folder.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, S_IRUSR | S_IWUSR);
+  if (descriptor >= 0) return descriptor;
+  // Some file systems, such as NFS, can only remove a name afterwards.
+  std::string path = folder / "slimgrad-XXXXXX";
+  descriptor = mkostemp(path.data(), O_CLOEXEC);
+  if (descriptor < 0) throw_file_error();
+  unlink(path.c_str());
+  return descriptor;
+}
+
+}  // namespace
+
+ScratchFile::ScratchFile(const std::filesystem::path& folder) : descriptor_(open_unnamed(folder)) {}
+
+ScratchFile::~ScratchFile() {
+  close(descriptor_);
+}
+
+int64_t ScratchFile::extend(int64_t bytes) {
+  rlimit limit{};  // going over it raises a signal that kills
+  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && std::cmp_greater(size_bytes_ + bytes, limit.rlim_cur)) {
+    throw_file_error(EFBIG);
+  }
+  while (fallocate(descriptor_, 0, size_bytes_, bytes) != 0 && errno != EOPNOTSUPP) {
+    if (errno != EINTR) throw_file_error();
+  }
+  return std::exchange(size_bytes_, size_bytes_ + bytes);
+}
+
+void ScratchFile::write(int64_t offset, std::span<const char> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) throw_file_error(count == 0 ? ENOSPC : errno);
+    bytes = bytes.subspan(count);
+    offset += count;
+  }
+}
+
+bool ScratchFile::read(int64_t offset, std::span<char> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count = pread(descriptor_, bytes.data(), bytes.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) throw_file_error();
+    if (count == 0) return false;
+    bytes = bytes.subspan(count);
+    offset += count;
+  }
+  return true;
+}
+
+}  // namespace slimgrad::detail

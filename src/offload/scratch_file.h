@@ -1,0 +1,32 @@
+// A file without a name.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+
+namespace slimgrad::detail {
+
+/// No folder lists it, so no other user or process can open it, and the system takes it back when the last process
+/// that holds it ends, however that happens. Failures are thrown as std::system_error. Any thread may read and write.
+class ScratchFile {
+ public:
+  explicit ScratchFile(const std::filesystem::path& folder);
+  ~ScratchFile();
+  ScratchFile(const ScratchFile&) = delete;
+  ScratchFile& operator=(const ScratchFile&) = delete;
+
+  /// Claims room on the disk at the end of the file, and returns its offset. One thread at a time may call it.
+  int64_t extend(int64_t bytes);
+  [[nodiscard]] int64_t size_bytes() const { return size_bytes_; }
+
+  void write(int64_t offset, std::span<const char> bytes) const;
+  /// False if the file ends too soon.
+  [[nodiscard]] bool read(int64_t offset, std::span<char> bytes) const;
+
+ private:
+  int descriptor_;
+  int64_t size_bytes_ = 0;
+};
+
+}  // namespace slimgrad::detail

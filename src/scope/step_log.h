@@ -1,0 +1,51 @@
+// How a profile learns of steps, whichever scope they run in.
+#pragma once
+
+#include <future>
+#include <memory>
+#include <vector>
+
+#include "plan/trace.h"
+#include "scope/report.h"
+
+namespace slimgrad::detail {
+
+class Step;
+
+struct FinishedStep {
+  std::shared_ptr<const Report> report;
+  /// With measured baselines. Empty unless backward has run.
+  plan::Trace trace;
+};
+
+/// While it lives, it lists the steps that this thread begins. It keeps none of them alive.
+class StepLog {
+ public:
+  StepLog();
+  ~StepLog();
+  StepLog(const StepLog&) = delete;
+  StepLog& operator=(const StepLog&) = delete;
+
+  /// If this thread has a log, `step` must keep the promise when it finishes.
+  static std::optional<std::promise<FinishedStep>> enrol(std::weak_ptr<Step> step);
+
+  /// Finishes the steps that are still running, and returns all that saved something.
+  std::vector<FinishedStep> take();
+
+ private:
+  StepLog* outer_;
+  std::vector<std::pair<std::weak_ptr<Step>, std::future<FinishedStep>>> steps_;
+};
+
+/// While it lives, entering a scope on this thread does nothing.
+class ScopesIgnored {
+ public:
+  ScopesIgnored();
+  ~ScopesIgnored();
+  ScopesIgnored(const ScopesIgnored&) = delete;
+  ScopesIgnored& operator=(const ScopesIgnored&) = delete;
+
+  static bool is_on();
+};
+
+}  // namespace slimgrad::detail

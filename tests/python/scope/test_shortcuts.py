@@ -1,0 +1,53 @@
+"""Replays that skip work."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from exactness import assert_exact
+
+import slimgrad
+
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "channels_last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "strided": lambda x: x.transpose(2, 3),
+    "flat": lambda x: x.flatten(0, 2)[:, :1].expand(-1, x.shape[1]).contiguous(),
+    "one pixel": lambda x: x[:, :, :1, :1].contiguous(),
+}
+TYPES = [(torch.float32,) * 2, (torch.float64,) * 2, (torch.bfloat16,) * 2, (torch.bfloat16, torch.float32)]
+NORMS = 8
+
+
+def normalise(scope, x, weight, bias):
+    with scope:
+        h = x * 3 + 1
+        for _ in range(NORMS):
+            h = F.batch_norm(h, None, None, weight, bias, training=True).sin()
+        loss = h.sum()
+        del h
+    return torch.autograd.grad(loss, x)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("dtype", "weight_dtype"), TYPES)
+def test_batch_norm_replayed_from_its_statistics_has_the_same_bits(layout, dtype, weight_dtype):
+    for channels, affine in itertools.product((3, 37), (True, False)):
+
+        def program(scope, channels=channels, affine=affine):
+            x = LAYOUTS[layout](torch.randn(257, channels, 3, 5, dtype=dtype)).requires_grad_()
+            parameters = torch.randn(2, channels, dtype=weight_dtype) if affine else (None, None)
+            return normalise(scope, x, *parameters)
+
+        assert assert_exact(program, "min").stats().recomputed_ops >= NORMS // 2
+
+
+def test_batch_norm_statistics_are_not_computed_again():
+    x, scope = torch.randn(64, 8, 16, 16, requires_grad=True), slimgrad.Scope("min")
+    normalise(scope, x, None, None)
+    with torch.profiler.profile(record_shapes=True) as run:
+        normalise(scope, x, None, None)
+    training = [event.concrete_inputs[5] for event in run.events() if event.name == "aten::native_batch_norm"]
+    assert training.count(True) == NORMS
+    assert training.count(False) >= NORMS // 2
