@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings.h"
+#include "scope/saved.h"
 #include "torch/saved_tensor_hook.h"
 
 namespace slimgrad::python {
@@ -43,19 +44,34 @@ PyObject* unpack_saved_tensor(PyObject* /*self*/, PyObject* saved) {
 PyMethodDef pack_method{"slimgrad_pack", pack_saved_tensor, METH_O, nullptr};
 PyMethodDef unpack_method{"slimgrad_unpack", unpack_saved_tensor, METH_O, nullptr};
 
+PyObject* make_pack_function(std::shared_ptr<detail::SavedTensorHook> hook) {
+  const auto capsule = py::reinterpret_steal<py::object>(make_capsule(std::move(hook)));
+  return PyCFunction_New(&pack_method, capsule.ptr());
+}
+
+// A scope pushes its hook for every operator. Those functions are never freed, so the stack can borrow them without
+// counting references, and so without Python's lock.
 class PythonHookStack final : public detail::HookStack {
  public:
   void push(std::shared_ptr<detail::SavedTensorHook> hook) override {
-    const py::gil_scoped_acquire gil;
-    const auto capsule = py::reinterpret_steal<py::object>(make_capsule(std::move(hook)));
-    at::SavedTensorDefaultHooks::push_hooks({PyCFunction_New(&pack_method, capsule.ptr()), getPyInterpreter()},
-                                            {PyCFunction_New(&unpack_method, nullptr), getPyInterpreter()});
+    PyObject* pack = scopes_pack_;
+    if (hook != detail::SaveCollector::hook()) {
+      const py::gil_scoped_acquire gil;
+      pack = make_pack_function(std::move(hook));
+    }
+    at::SavedTensorDefaultHooks::push_hooks({pack, interpreter_}, {unpack_, interpreter_});
   }
 
   void pop() override {
-    const py::gil_scoped_acquire gil;
-    at::SavedTensorDefaultHooks::pop_hooks();
+    auto [pack, unpack] = at::SavedTensorDefaultHooks::pop_hooks();
+    if (pack.ptr(interpreter_) == scopes_pack_) pack.release();
+    if (unpack.ptr(interpreter_) == unpack_) unpack.release();
   }
+
+ private:
+  c10::impl::PyInterpreter* interpreter_ = getPyInterpreter();
+  PyObject* scopes_pack_ = make_pack_function(detail::SaveCollector::hook());
+  PyObject* unpack_ = PyCFunction_New(&unpack_method, nullptr);
 };
 
 }  // namespace

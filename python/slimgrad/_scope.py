@@ -129,7 +129,7 @@ class Scope:
         return self._native.explain()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load_scope, self._arguments  # a copy learns for itself
+        return Scope if self._arguments[2] is None else _load_scope, self._arguments  # a copy learns for itself
 
     def __repr__(self) -> str:
         names = "budget", "limit", "offload", "verify"

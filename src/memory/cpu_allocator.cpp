@@ -31,8 +31,9 @@ struct Charge {
 
 struct Account {
   Charge since;
-  int64_t live_bytes = 0;
-  int64_t peak_bytes = 0;
+  // Changed under the allocator's lock, and read without it several times an operator.
+  std::atomic<int64_t> live_bytes = 0;
+  std::atomic<int64_t> peak_bytes = 0;
   int64_t threshold_bytes = std::numeric_limits<int64_t>::max();
   std::weak_ptr<PressureListener> listener;
 
@@ -179,8 +180,9 @@ class CountingAllocator final : public c10::Allocator {
   void add(const Charge& charge, int64_t bytes) {
     for (Account* account : accounts_) {
       if (!account->pays(charge)) continue;
-      account->live_bytes += bytes;
-      account->peak_bytes = std::max(account->peak_bytes, account->live_bytes);
+      const int64_t live_bytes = account->live_bytes + bytes;
+      account->live_bytes.store(live_bytes, std::memory_order_relaxed);
+      if (live_bytes > account->peak_bytes) account->peak_bytes.store(live_bytes, std::memory_order_relaxed);
     }
   }
 
@@ -202,14 +204,12 @@ class CpuMeter final : public Meter {
   CpuMeter(const CpuMeter&) = delete;
   CpuMeter& operator=(const CpuMeter&) = delete;
 
-  int64_t live_bytes() override {
-    const std::scoped_lock lock(allocator_.mutex());
-    return account_.live_bytes;
-  }
+  int64_t live_bytes() override { return account_.live_bytes; }
 
   int64_t take_peak_bytes() override {
+    if (const int64_t peak_bytes = account_.peak_bytes; peak_bytes == account_.live_bytes) return peak_bytes;
     const std::scoped_lock lock(allocator_.mutex());
-    return std::exchange(account_.peak_bytes, account_.live_bytes);
+    return account_.peak_bytes.exchange(account_.live_bytes);
   }
 
   bool call_above(int64_t threshold_bytes, std::weak_ptr<PressureListener> listener) override {

@@ -5,6 +5,34 @@
 #include "scope/step.h"
 
 namespace slimgrad::detail {
+namespace {
+
+thread_local SaveCollector* innermost_collector = nullptr;
+
+struct CollectingHook final : SavedTensorHook {
+  std::shared_ptr<SavedTensor> pack(const at::Tensor& tensor) override {
+    auto saved = std::make_shared<ScopedTensor>(tensor);
+    if (innermost_collector != nullptr) {
+      innermost_collector->saved.push_back(saved);
+    } else {  // a thread that the operator started has inherited the hook
+      saved->abandon();
+    }
+    return saved;
+  }
+};
+
+}  // namespace
+
+SaveCollector::SaveCollector() : outer_(std::exchange(innermost_collector, this)) {}
+
+SaveCollector::~SaveCollector() {
+  innermost_collector = outer_;
+}
+
+const std::shared_ptr<SavedTensorHook>& SaveCollector::hook() {
+  static const auto* const hook = new std::shared_ptr<SavedTensorHook>(std::make_shared<CollectingHook>());
+  return *hook;
+}
 
 ScopedTensor::~ScopedTensor() {
   entry.tensor.reset();

@@ -36,12 +36,20 @@ class ScopedTensor final : public SavedTensor {
 
 /// Collects what one operator saves. Nothing is done with it until the operator returns: RReLU fills its noise after
 /// autograd has saved it.
-struct CollectingHook final : SavedTensorHook {
-  std::shared_ptr<SavedTensor> pack(const at::Tensor& tensor) override {
-    return saved.emplace_back(std::make_shared<ScopedTensor>(tensor));
-  }
+class SaveCollector {
+ public:
+  SaveCollector();
+  ~SaveCollector();
+  SaveCollector(const SaveCollector&) = delete;
+  SaveCollector& operator=(const SaveCollector&) = delete;
+
+  /// Hands what it packs to its thread's collector. There is only one, so that a HookStack can prepare it once.
+  static const std::shared_ptr<SavedTensorHook>& hook();
 
   c10::SmallVector<std::shared_ptr<ScopedTensor>, 4> saved;
+
+ private:
+  SaveCollector* outer_;
 };
 
 }  // namespace slimgrad::detail

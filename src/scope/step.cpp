@@ -198,10 +198,10 @@ void Step::record(const OperatorCall& call, const OperatorInfo& info) {
     return tape_->prepare(call.op, info, call.arguments());
   }();
 
-  const auto hook = needs_gradient ? std::make_shared<CollectingHook>() : nullptr;
+  SaveCollector collector;
   try {
     std::optional<SavedTensorHookGuard> hooked;
-    if (hook) hooked.emplace(hook);
+    if (needs_gradient) hooked.emplace(SaveCollector::hook());
     std::optional<TrustedAccessGuard> trusted;
     if (info.work) trusted.emplace(as_listener_);
     std::optional<PrivateDraw> draw;
@@ -212,14 +212,12 @@ void Step::record(const OperatorCall& call, const OperatorInfo& info) {
     }
     call.proceed_unseen();
   } catch (...) {
-    if (hook) std::ranges::for_each(hook->saved, &ScopedTensor::abandon);
+    std::ranges::for_each(collector.saved, &ScopedTensor::abandon);
     const Turn turn(*this);
     tape_->abandon(pending);
     throw;
   }
-  c10::ArrayRef<std::shared_ptr<ScopedTensor>> saved;
-  if (hook) saved = hook->saved;
-  commit(pending, call.results(), saved, place, gradient_flags);
+  commit(pending, call.results(), collector.saved, place, gradient_flags);
 }
 
 void Step::commit(Tape::Call& pending, c10::ArrayRef<c10::IValue> results,
@@ -415,7 +413,9 @@ void Step::finish_in_turn() {
 
   const auto report = std::make_shared<const Report>(make_report(*tape_, places_, reported_peak_bytes_));
   for (const auto& scope : scopes_) scope->end(*this, report);
-  if (log_entry_) log_entry_->set_value({report, backward_has_run_ ? baselines_.measured(*tape_) : plan::Trace()});
+  if (log_entry_) {
+    log_entry_->set_value({report, backward_has_run_ ? baselines_.measured(*tape_) : plan::Trace(), tape_->trace()});
+  }
   if (backward_has_run_ && !refusal_) scopes_.front()->history().learn(signatures_, baselines_.measured(*tape_));
 }
 

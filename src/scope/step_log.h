@@ -16,6 +16,8 @@ struct FinishedStep {
   std::shared_ptr<const Report> report;
   /// With measured baselines. Empty unless backward has run.
   plan::Trace trace;
+  /// With the baselines that were expected of backward, on which a first step's budget is judged.
+  plan::Trace expected;
 };
 
 /// While it lives, it lists the steps that this thread begins. It keeps none of them alive.

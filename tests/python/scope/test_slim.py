@@ -177,6 +177,19 @@ def test_explain_names_each_tensor_its_fate_and_why():
     assert rows[-1] == "relu Float[512, 64] 128 KiB packed backward reads only its sign"
 
 
+def test_shared_module_that_is_not_registered_is_named_after_each_caller():
+    shared = nn.Sequential(nn.Tanh())
+
+    class Block(nn.Module):
+        def forward(self, x):
+            return shared(x)
+
+    model = slimgrad.slim(nn.Sequential(nn.Linear(64, 64), Block(), Block()))
+    model(X).sum().backward()
+    places = [line.split()[2] for line in slimgrad.scope_of(model).explain().splitlines()[1:]]
+    assert places == ["1.Sequential.0", "2.Sequential.0"]
+
+
 def test_keep_and_paused():
     x = X.clone().requires_grad_()
 
