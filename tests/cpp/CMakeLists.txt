@@ -23,3 +23,5 @@ target_include_directories(slimgrad_test PRIVATE .)
 target_link_libraries(slimgrad_test PRIVATE slimgrad GTest::gtest_main)
 slimgrad_configure(slimgrad_test)
 add_test(NAME library COMMAND slimgrad_test)
+
+add_subdirectory(../accelerator "${PROJECT_BINARY_DIR}/tests/accelerator")

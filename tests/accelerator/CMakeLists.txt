@@ -1,0 +1,5 @@
+# Loading the library makes the test accelerator the accelerator of the process, so its tests run in their own.
+file(GLOB sources CONFIGURE_DEPENDS device/*.cpp)
+add_library(test_accelerator SHARED ${sources})
+target_link_libraries(test_accelerator PUBLIC slimgrad::torch)
+slimgrad_configure(test_accelerator)
