@@ -133,6 +133,7 @@ class Keeper {
   OpId swept_ = 0;        ///< The inputs of the operators from this one on have been reviewed since it was.
   OpId fetcher_ = kNone;
   std::vector<ValueId> fetched_;  ///< Locked for `fetcher_`.
+  int64_t taken_over_bytes_ = 0;  ///< Of values that it has unsaved, and holds until its backward ends.
   std::vector<OpId> batch_;       ///< The operators being replayed.
   std::vector<int32_t> fetched_in_pass_;
   int32_t pass_ = 1;

@@ -36,6 +36,7 @@ void Keeper::unsave(ValueId value, OpId by) {
   if (fetched != fetched_.end()) {
     fetched_.erase(fetched);
     --holdings_[value].locks;
+    if (!ledger_[value].in_program && !ledger_[value].wanted()) taken_over_bytes_ += ledger_[value].bytes;
   }
   review(value);
   review_loosened();
@@ -64,6 +65,7 @@ void Keeper::turn_to(OpId by) {
   if (!fetched_.empty()) ledger_.retain_graph_at(fetcher_);
   leave_behind(by);
   fetcher_ = cursor_ = by;
+  taken_over_bytes_ = 0;
 
   // All that the operator saved is locked now, lest bringing one value back evict the next.
   const size_t left_over = fetched_.size();
@@ -96,6 +98,7 @@ int64_t Keeper::backward_room(OpId by) const {
     if (ledger_.has_saved(op) || has_fetched(op)) break;
     later_bytes = std::max(later_bytes, ops[op].baseline.backward_bytes);
   }
+  later_bytes -= taken_over_bytes_;
   ledger_.for_each_saved(by, [&](ValueId value) {
     const Ledger::ValueState& state = ledger_[value];
     if (state.held && !state.in_program && state.saves == 1 && state.owed_readers == 0) later_bytes -= state.bytes;

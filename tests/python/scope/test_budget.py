@@ -427,3 +427,21 @@ def test_budget_is_read_as_people_type_it(size, shown):
 def test_budget_and_limit_exclude_each_other():
     with pytest.raises(ValueError, match="not both"):
         slimgrad.Scope("1GiB", limit="2GiB")
+
+
+def test_logits_that_the_loss_takes_over_are_counted_once():
+    body, head, x = mlp()[0], nn.Linear(96, 8192), torch.randn(512, 96)
+    labels, scope = torch.randint(8192, (512,)), slimgrad.Scope("1GiB")
+    head.requires_grad_(False)
+
+    def step():
+        with scope:
+            loss = F.cross_entropy(head(body(x)), labels)
+        loss.backward()
+
+    for _ in range(2):
+        step()
+    scope = slimgrad.Scope(scope.stats().peak_bytes + 2**20)
+    for _ in range(2):
+        step()
+        assert scope.stats().recomputed_ops == 0
