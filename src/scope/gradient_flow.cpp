@@ -119,6 +119,16 @@ int64_t fallback_bytes(const Node& convolution) {
   return falls_back ? kBlock * gradient_bytes(*weight.function, weight.input_nr) : 0;
 }
 
+/// With a stride, oneDNN spreads the input's gradient out from a copy of its own, unless the kernel is depthwise.
+bool scatters_gradient(const Node& convolution) {
+  const auto& input = convolution.next_edge(0);
+  const auto& weight = convolution.next_edge(1);
+  if (!input.is_valid() || convolution.input_metadata(0).was_default_constructed()) return true;
+  if (weight.is_valid() && weight.function->input_metadata(weight.input_nr).shape_as_dim_vector()[1] == 1) return false;
+  return input.function->input_metadata(input.input_nr).shape_as_dim_vector().back() !=
+         convolution.input_metadata(0).shape_as_dim_vector().back();
+}
+
 /// Runs backward on counters, in the engine's order: the latest node first, and a weight's as soon as it is ready.
 class DryRun {
  public:
@@ -175,8 +185,9 @@ class DryRun {
       const auto& input = node.next_edge(0);
       const int64_t input_bytes = input.is_valid() ? padding_bytes(*input.function, input.input_nr) + new_bytes
                                                    : forward_workspace_bytes + new_bytes;
+      const int64_t scattered_bytes = cautious_ || scatters_gradient(node) ? new_bytes : 0;
       temporary_bytes =
-          input_bytes + std::max(incoming_bytes + padding_bytes(node, 0), new_bytes) + fallback_bytes(node);
+          input_bytes + std::max(incoming_bytes + padding_bytes(node, 0), scattered_bytes) + fallback_bytes(node);
     } else if (habit.result == Habit::Result::kNew && !incoming.empty() && !incoming[0].contiguous) {
       temporary_bytes += incoming[0].whole || cautious_ ? incoming_bytes : 0;  // many kernels begin with contiguous()
     }
