@@ -24,7 +24,7 @@ struct PendingForward {
   GraphMark mark;
   GraphEdge input;
   GraphEdge output;
-  c10::intrusive_ptr<GradientSink> sink;  // null if the input can have no gradient
+  NodePtr<GradientSink> sink;  // null if the input can have no gradient
   at::DimVector input_sizes;
   at::DimVector output_sizes;
   at::TensorOptions input_options;
@@ -117,7 +117,7 @@ at::Tensor LayerState::forward(const LayerFunction& function, const at::Tensor& 
   if (stands_in) attach_sink(x);
   const auto pending = std::make_shared<PendingForward>();
   pending->input = gradient_edge_of(x);
-  if (x.requires_grad()) pending->sink = c10::make_intrusive<GradientSink>(x, /*keeps_gradient=*/true);
+  if (x.requires_grad()) pending->sink = make_node<GradientSink>(x, /*keeps_gradient=*/true);
   if (!x.is_nested()) pending->input_sizes = x.sizes();
   pending->input_options = x.options();
   const VersionCheck version(x);

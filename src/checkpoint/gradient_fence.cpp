@@ -23,7 +23,7 @@ void cut_edges(GraphNode& node, c10::function_ref<bool(const GraphEdge&)> is_cut
 
 // Under `create_graph`, what a node saved brings back the edges that were cut from it, in the graph of its results.
 void cut_again_in_backward(GraphNode& node, const std::vector<GraphEdge>& edges) {
-  std::vector<c10::weak_intrusive_ptr<GraphNode>> targets;
+  std::vector<WeakNodePtr> targets;
   targets.reserve(edges.size());
   for (const GraphEdge& edge : edges) targets.emplace_back(edge.function);
   after_node(node, [&node, targets = std::move(targets)](at::TensorList results, at::TensorList arguments) {

@@ -253,14 +253,14 @@ class DryRun {
 void GradientFlow::add(plan::OpId op, const at::Tensor& result) {
   // Asking a view for its node could create one, which would change the order of backward.
   Node* const node = torch::autograd::impl::grad_fn_unsafe(result.is_view() ? at::Tensor(result._base()) : result);
-  if (node == nullptr || (!nodes_.empty() && nodes_.back().second._unsafe_get_target() == node)) return;
+  if (node == nullptr || (!nodes_.empty() && refers_to(nodes_.back().second, *node))) return;
   nodes_.emplace_back(op, node->getptr());
   last_result_bytes_ = result.numel() * result.element_size();
 }
 
 std::vector<GradientFlow::Bytes> GradientFlow::estimate(const plan::Trace& trace, bool cautious) const {
   const auto op_count = static_cast<plan::OpId>(trace.ops.size());
-  std::vector<c10::intrusive_ptr<Node>> alive;
+  std::vector<NodePtr<>> alive;
   std::vector<Node*> roots;
   ska::flat_hash_map<Node*, plan::OpId> ops;
   for (const auto& [op, weak] : nodes_) {

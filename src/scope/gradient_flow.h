@@ -2,11 +2,11 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <torch/csrc/autograd/function.h>
 
 #include <vector>
 
 #include "plan/trace.h"
+#include "torch/node.h"
 
 namespace slimgrad::detail {
 
@@ -30,7 +30,7 @@ class GradientFlow {
   [[nodiscard]] int64_t last_result_bytes() const { return last_result_bytes_; }
 
  private:
-  std::vector<std::pair<plan::OpId, c10::weak_intrusive_ptr<torch::autograd::Node>>> nodes_;
+  std::vector<std::pair<plan::OpId, WeakNodePtr>> nodes_;
   int64_t last_result_bytes_ = 0;
 };
 

@@ -85,7 +85,7 @@ torch::autograd::variable_list GradientSink::apply(torch::autograd::variable_lis
 }
 
 void attach_sink(const at::Tensor& tensor) {
-  torch::autograd::impl::set_gradient_edge(tensor, {c10::make_intrusive<GradientSink>(tensor, false), 0});
+  torch::autograd::impl::set_gradient_edge(tensor, {make_node<GradientSink>(tensor, false), 0});
 }
 
 }  // namespace slimgrad::detail

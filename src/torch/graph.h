@@ -3,18 +3,15 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
-#include <torch/csrc/autograd/edge.h>
-#include <torch/csrc/autograd/function.h>
 
 #include <cstdint>
 #include <functional>
 #include <string>
 #include <vector>
 
-namespace slimgrad::detail {
+#include "torch/node.h"
 
-using GraphNode = torch::autograd::Node;
-using GraphEdge = torch::autograd::Edge;
+namespace slimgrad::detail {
 
 /// Where the gradient of `tensor` goes. Not valid if it needs none.
 GraphEdge gradient_edge_of(const at::Tensor& tensor);

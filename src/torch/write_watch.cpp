@@ -1,6 +1,7 @@
 #include "torch/write_watch.h"
 
 #include <ATen/ops/_lazy_clone_ops.h>
+#include <ATen/ops/record_stream_ops.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/SmallVector.h>
 #include <c10/util/flat_hash_map.h>
@@ -10,10 +11,9 @@
 #include <algorithm>
 #include <mutex>
 
+#include "torch/write_trap.h"
+
 namespace slimgrad::detail {
-
-void notify_write_listeners(c10::StorageImpl* storage);
-
 namespace {
 
 using WriteListeners = c10::SmallVector<std::weak_ptr<WriteListener>, 1>;
@@ -42,11 +42,18 @@ void free_marked_allocation(void* data) {
   c10::GetCPUAllocator()->raw_deallocate(data);
 }
 
+constexpr c10::DispatchKeySet kBelowBackendSelect(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+
 // Copy-on-write needs the storage's one callback for itself, and asserts that it is free.
 at::Tensor lazy_clone_unwatched(c10::DispatchKeySet keys, const at::Tensor& self) {
   if (self.has_storage()) notify_write_listeners(self.storage().unsafeGetStorageImpl());
-  constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
-  return at::_ops::_lazy_clone::redispatch(keys & kBelow, self);
+  return at::_ops::_lazy_clone::redispatch(keys & kBelowBackendSelect, self);
+}
+
+// An accelerator's allocator ignores this call for the pointer that a trap leaves in the place of its own.
+void record_stream_unwatched(c10::DispatchKeySet keys, at::Tensor& self, c10::Stream stream) {
+  if (self.has_storage()) notify_write_listeners(self.storage().unsafeGetStorageImpl());
+  at::_ops::record_stream::redispatch(keys & kBelowBackendSelect, self, stream);
 }
 
 // Assigning a tensor's `.data` asks this first. It writes nothing, but whoever saved the tensor must know.
@@ -67,20 +74,21 @@ TORCH_LIBRARY_IMPL(aten, AutogradCUDA, library) {
 
 TORCH_LIBRARY_IMPL(aten, BackendSelect, library) {  // the one key that every call has
   library.impl("_lazy_clone", lazy_clone_unwatched);
+  if (kTrapsHoldMemory) library.impl("record_stream", record_stream_unwatched);
 }
 
-// PyTorch removes the callback when it returns.
 void notify_write_listeners(c10::StorageImpl* storage) {
   WriteListeners listeners;
   {
+    WriteTrapRemover trap(*storage);
     WatchRegistry& registry = watch_registry();
     const std::scoped_lock lock(registry.mutex);
     const auto found = registry.listeners.find(storage);
     if (found == registry.listeners.end()) return;
     listeners = std::move(found->second);
     registry.listeners.erase(found);
+    trap.remove();  // a listener may read the storage
   }
-  storage->clear_materializer();  // a listener may read the storage
   auto strong = c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage);
   for (const auto& listener : listeners) {
     if (innermost_trust != nullptr && same_listener(listener, innermost_trust->listener_)) {
@@ -91,11 +99,15 @@ void notify_write_listeners(c10::StorageImpl* storage) {
   }
 }
 
+bool can_watch_writes(const c10::StorageImpl& fresh_storage) {
+  return can_set_write_trap(fresh_storage);
+}
+
 bool watch_writes(c10::StorageImpl& storage, const std::weak_ptr<WriteListener>& listener) {
   WatchRegistry& registry = watch_registry();
   const std::scoped_lock lock(registry.mutex);
-  if (!storage.has_materializer()) {
-    storage.set_materializer(notify_write_listeners);
+  if (can_set_write_trap(storage)) {
+    set_write_trap(storage);
   } else if (registry.listeners.count(&storage) == 0) {
     return false;
   }
@@ -108,6 +120,7 @@ void unwatch_writes(c10::StorageImpl& storage, const std::weak_ptr<WriteListener
     if (!same_listener(trust->listener_, listener)) continue;
     std::erase_if(trust->accessed_, [&](const auto& weak) { return weak._unsafe_get_target() == &storage; });
   }
+  WriteTrapRemover trap(storage);
   WatchRegistry& registry = watch_registry();
   const std::scoped_lock lock(registry.mutex);
   const auto found = registry.listeners.find(&storage);
@@ -117,12 +130,18 @@ void unwatch_writes(c10::StorageImpl& storage, const std::weak_ptr<WriteListener
   listeners.erase(std::remove_if(listeners.begin(), listeners.end(), is_ours), listeners.end());
   if (listeners.empty()) {
     registry.listeners.erase(found);
-    storage.clear_materializer();
+    trap.remove();
   }
 }
 
 TrustedAccessGuard::TrustedAccessGuard(const std::weak_ptr<WriteListener>& listener)
-    : listener_(listener), outer_(std::exchange(innermost_trust, this)) {}
+    : listener_(listener), outer_(std::exchange(innermost_trust, this)) {
+  if constexpr (kTrapsHoldMemory) {       // a guard comes before each of the listener's allocations and measurements
+    std::vector<c10::DataPtr> abandoned;  // freed after the lock
+    const std::scoped_lock lock(watch_registry().mutex);
+    abandoned = take_abandoned_memory();
+  }
+}
 
 TrustedAccessGuard::~TrustedAccessGuard() {
   innermost_trust = outer_;
@@ -134,16 +153,18 @@ TrustedAccessGuard::~TrustedAccessGuard() {
 // The mark is a deleter that does what the allocator's own does; a new allocation comes with the allocator's again.
 // An accelerator's allocator knows its blocks by their deleter, so those stay unmarked.
 AllocationMark::AllocationMark(c10::StorageImpl& storage) : address_(storage.data()) {
-  at::DataPtr& data = storage._mutable_data_ptr_no_checks();
+  const std::scoped_lock lock(watch_registry().mutex);
+  at::DataPtr& data = owning_data_ptr(storage);
   if (!data.device().is_cpu() || data.get() != data.get_context()) return;
   for (const c10::Allocator* allocator : {c10::GetCPUAllocator(), c10::GetDefaultCPUAllocator()}) {
     if (data.compare_exchange_deleter(allocator->raw_deleter(), free_marked_allocation)) return;
   }
 }
 
-bool AllocationMark::is_on(const c10::StorageImpl& storage) const {
-  return storage.data() == address_ &&
-         (!storage.resizable() || storage.data_ptr().get_deleter() == free_marked_allocation);
+bool AllocationMark::is_on(c10::StorageImpl& storage) const {
+  if (storage.data() != address_) return false;
+  const std::scoped_lock lock(watch_registry().mutex);
+  return !storage.resizable() || owning_data_ptr(storage).get_deleter() == free_marked_allocation;
 }
 
 }  // namespace slimgrad::detail

@@ -19,9 +19,7 @@ class WriteListener {
   virtual void before_write(const c10::Storage& storage) = 0;
 };
 
-inline bool can_watch_writes(const c10::StorageImpl& fresh_storage) {
-  return !fresh_storage.has_materializer();
-}
+bool can_watch_writes(const c10::StorageImpl& fresh_storage);
 
 /// Returns false if `storage` can't be watched, as when it is copy-on-write. It must be unwatched before it is deleted.
 bool watch_writes(c10::StorageImpl& storage, const std::weak_ptr<WriteListener>& listener);
@@ -53,7 +51,7 @@ class AllocationMark {
   explicit AllocationMark(c10::StorageImpl& storage);
 
   /// True only if `storage` is sure to have the memory that it had when marked.
-  [[nodiscard]] bool is_on(const c10::StorageImpl& storage) const;
+  [[nodiscard]] bool is_on(c10::StorageImpl& storage) const;
 
  private:
   const void* address_ = nullptr;

@@ -1,0 +1,81 @@
+"""What a program can do to a storage while it is watched for writes. Before PyTorch 2.13 the watch takes its memory."""
+
+import io
+
+import pytest
+import torch
+from exactness import MODES, assert_exact, scope_for
+from support import memory_of
+
+N = 160
+
+
+def same_size(storage):
+    storage.resize_(storage.nbytes())
+
+
+def grow(storage):
+    storage.resize_(2 * storage.nbytes())
+
+
+def make_a_sibling(storage):
+    sibling = storage.new().resize_(storage.nbytes()).fill_(1)
+    assert sibling.data_ptr() != storage.data_ptr()
+
+
+def save(storage):
+    torch.save(storage, io.BytesIO())
+
+
+ACTIONS = [same_size, grow, make_a_sibling, save, torch.UntypedStorage.share_memory_, torch.UntypedStorage.clone]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("action", ACTIONS, ids=lambda action: action.__name__)
+def test_a_write_afterwards_is_still_noticed(action, mode):
+    def program(scope):
+        x = torch.randn(N, N, requires_grad=True)
+        with scope:
+            h = x * 2
+            loss = (h + 1).sin().sum()
+            action(h.untyped_storage())
+            h.detach().numpy()[:] += 1
+            loss = loss + h.cos().sum()
+            del h
+        return torch.autograd.grad(loss, x)
+
+    assert_exact(program, mode)
+
+
+@pytest.mark.parametrize("owner", ["torch", "numpy", "shared memory"])
+def test_a_weight_stays_where_it_is(owner):
+    weight = torch.randn(N, N)
+    if owner == "numpy":
+        weight = torch.from_numpy(weight.numpy().copy())
+    elif owner == "shared memory":
+        weight.share_memory_()
+    address = weight.data_ptr()
+    with scope_for("everything"):
+        loss = (torch.randn(N, N, requires_grad=True).exp() @ weight).sin().sum()
+    assert weight.is_shared() == (owner == "shared memory")
+    assert weight.data_ptr() == address
+    loss.backward()
+    assert weight.data_ptr() == address
+
+
+def test_freed_weights_give_their_memory_back_during_forward():
+    x = torch.randn(4, 512, requires_grad=True)
+    weight_bytes = 512 * 512 * 4
+
+    def forward():
+        with scope_for("everything"):
+            h = x.exp()
+            for _ in range(8):
+                block = [torch.full((512, 512), 1e-3) for _ in range(20)]
+                for weight in block:
+                    h = (h @ weight).sin()
+                for weight in block:
+                    weight.untyped_storage().resize_(0)
+                h = h.cos()
+
+    assert memory_of(forward)[0] < 25 * weight_bytes
