@@ -27,7 +27,20 @@ if(NOT SLIMGRAD_TORCH_INCLUDE_DIR)
                       "or SLIMGRAD_TORCH_DIR to the folder that holds LibTorch's include/ and lib/.")
 endif()
 
+set(_torch_header "${SLIMGRAD_TORCH_INCLUDE_DIR}/torch/headeronly/version.h")
+if(NOT EXISTS "${_torch_header}")
+  set(_torch_header "${SLIMGRAD_TORCH_INCLUDE_DIR}/torch/csrc/api/include/torch/version.h")
+endif()
+file(STRINGS "${_torch_header}" SLIMGRAD_TORCH_VERSION REGEX "^#define TORCH_VERSION_(MAJOR|MINOR|PATCH) ")
+list(TRANSFORM SLIMGRAD_TORCH_VERSION REPLACE "[^0-9]" "")
+list(JOIN SLIMGRAD_TORCH_VERSION "." SLIMGRAD_TORCH_VERSION)
+if(SLIMGRAD_TORCH_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "slimgrad needs LibTorch 2.11 or later, but ${SLIMGRAD_TORCH_INCLUDE_DIR} has "
+                      "${SLIMGRAD_TORCH_VERSION}.")
+endif()
+
 add_library(slimgrad::torch INTERFACE IMPORTED GLOBAL)
+set_target_properties(slimgrad::torch PROPERTIES SLIMGRAD_TORCH_VERSION "${SLIMGRAD_TORCH_VERSION}")
 target_include_directories(slimgrad::torch INTERFACE
   "${SLIMGRAD_TORCH_INCLUDE_DIR}" "${SLIMGRAD_TORCH_INCLUDE_DIR}/torch/csrc/api/include")
 target_compile_features(slimgrad::torch INTERFACE cxx_std_20)

@@ -8,7 +8,7 @@ target_link_libraries(_C PRIVATE slimgrad "${SLIMGRAD_torch_python_LIBRARY}")
 slimgrad_configure(_C)
 target_compile_options(_C PRIVATE -Wno-attributes)  # pybind11's types are hidden, and ours may hold them
 
-if(SLIMGRAD_DEVELOP)
+if(NOT SKBUILD)  # into the source tree, unless pip is making a wheel
   set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/slimgrad")
 endif()
 set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN")

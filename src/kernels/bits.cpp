@@ -9,7 +9,9 @@
 #include <algorithm>
 
 #include "kernels/cpu/loops.h"
+#include "kernels/cuda/devices.h"
 #include "torch/parallel.h"
+#include "torch/view.h"
 
 namespace slimgrad::detail {
 namespace {
@@ -18,8 +20,20 @@ int64_t bytes_for_bits(int64_t count) {
   return (count + 7) / 8;
 }
 
+bool is_dense_in_memory(const at::Tensor& x) {
+  return x.is_non_overlapping_and_dense() && !x.is_neg() && !x._is_zerotensor();
+}
+
 bool is_dense_on_cpu(const at::Tensor& x) {
-  return x.is_cpu() && x.is_non_overlapping_and_dense() && !x.is_neg() && !x._is_zerotensor();
+  return x.is_cpu() && is_dense_in_memory(x);
+}
+
+bool is_laid_out_as(const at::Tensor& x, const Geometry& geometry) {
+  if (!is_dense_in_memory(x) || !is_kernel_type(x.scalar_type()) || !x.sizes().equals(geometry.sizes)) return false;
+  for (int64_t d = 0; d < x.dim(); ++d) {
+    if (x.stride(d) != geometry.strides[d] && !(x.size(d) == 1 && x.is_contiguous())) return false;
+  }
+  return true;
 }
 
 void check_bits(const at::Tensor& bits, int64_t count) {
@@ -59,6 +73,19 @@ at::Tensor pack_positive_cpu(const at::Tensor& x) {
   return bits;
 }
 
+// A kernel reads raw memory, which only a plain tensor is sure to have.
+cuda::CheckedKernels* cuda_kernels_for(const at::Tensor& x, at::ScalarType dtype) {
+  cuda::CheckedKernels* const kernels = cuda::kernels_for(x.device(), dtype);
+  return kernels != nullptr && is_plain(x) && is_dense_in_memory(x) ? kernels : nullptr;
+}
+
+cuda::CheckedKernels* cuda_kernels_for_backward(const at::Tensor& grad, const at::Tensor& bits,
+                                                const Geometry& geometry) {
+  check_bits(bits, geometry.numel());
+  if (bits.device() != grad.device() || !is_laid_out_as(grad, geometry)) return nullptr;
+  return cuda_kernels_for(bits, grad.scalar_type());
+}
+
 at::Tensor bit_numbers(const at::Tensor& like) {
   return at::arange(8, like.options().dtype(at::kByte));
 }
@@ -66,6 +93,10 @@ at::Tensor bit_numbers(const at::Tensor& like) {
 }  // namespace
 
 at::Tensor pack_positive(const at::Tensor& x) {
+  if (auto* const kernels = cuda_kernels_for(x, x.scalar_type())) {
+    at::Tensor bits = empty_bits(x);
+    if (kernels->run(cuda::Operation::kPack, x, {}, bits)) return bits;
+  }
   if (!is_dense_on_cpu(x)) return pack_positive_aten(x);
   if (x.scalar_type() == at::kByte || x.scalar_type() == at::kBool) return pack_positive_cpu<uint8_t>(x);
   if (!is_kernel_type(x.scalar_type())) return pack_positive_aten(x);
@@ -86,6 +117,11 @@ at::Tensor unpack_bits(const at::Tensor& bits, int64_t count, at::ScalarType dty
 at::Tensor unpack_bits(const at::Tensor& bits, const Geometry& geometry) {
   const int64_t count = geometry.numel();
   check_bits(bits, count);
+  if (auto* const kernels = cuda_kernels_for(bits, geometry.dtype());
+      kernels && geometry.options.device() == bits.device()) {
+    at::Tensor result = geometry.empty();
+    if (kernels->run(cuda::Operation::kUnpack, {}, bits, result)) return result;
+  }
   if (!bits.is_cpu() || !is_kernel_type(geometry.dtype())) {
     return unpack_bits_aten(bits, count, geometry.dtype()).as_strided(geometry.sizes, geometry.strides);
   }
@@ -122,12 +158,7 @@ std::pair<at::Tensor, at::Tensor> relu_and_pack(const at::Tensor& x, bool in_pla
 }
 
 bool lines_up(const at::Tensor& x, const Geometry& geometry) {
-  if (!is_dense_on_cpu(x) || !is_kernel_type(x.scalar_type()) || x.scalar_type() != geometry.dtype()) return false;
-  if (!x.sizes().equals(geometry.sizes)) return false;
-  for (int64_t d = 0; d < x.dim(); ++d) {
-    if (x.stride(d) != geometry.strides[d] && !(x.size(d) == 1 && x.is_contiguous())) return false;
-  }
-  return true;
+  return x.is_cpu() && x.scalar_type() == geometry.dtype() && is_laid_out_as(x, geometry);
 }
 
 at::Tensor select_by_bits(const at::Tensor& x, const at::Tensor& bits) {
@@ -155,6 +186,22 @@ at::Tensor multiply_by_bits(const at::Tensor& x, const at::Tensor& bits, double 
     });
   });
   return result;
+}
+
+at::Tensor relu_backward_cuda(const at::Tensor& grad, const at::Tensor& bits, const Geometry& geometry) {
+  auto* const kernels = cuda_kernels_for_backward(grad, bits, geometry);
+  if (kernels == nullptr || grad.scalar_type() != geometry.dtype()) return {};
+  const at::Tensor result = empty_result(grad);
+  return kernels->run(cuda::Operation::kSelect, grad, bits, result) ? result : at::Tensor();
+}
+
+at::Tensor dropout_backward_cuda(const at::Tensor& grad, const at::Tensor& bits, const Geometry& geometry,
+                                 double scale) {
+  auto* const kernels = cuda_kernels_for_backward(grad, bits, geometry);
+  const at::MemoryFormat format = grad.suggest_memory_format();  // that of PyTorch's result
+  if (kernels == nullptr || !grad.is_contiguous(format)) return {};
+  const at::Tensor result = at::empty(grad.sizes(), grad.options(), format);
+  return kernels->run(cuda::Operation::kScale, grad, bits, result, scale) ? result : at::Tensor();
 }
 
 }  // namespace slimgrad::detail

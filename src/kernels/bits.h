@@ -1,7 +1,8 @@
 // One bit an element. Bits are in memory order, and live in 1-D uint8 tensors on the device of what they describe.
 // The memory order of a tensor with gaps or overlaps is that of its `empty_like`.
 //
-// Dense CPU tensors go through SIMD loops, and all others through ATen operators. Nothing here is differentiable.
+// Dense tensors go through SIMD loops on the CPU and through CUDA kernels where those are in use, and all others
+// through ATen operators. Nothing here is differentiable.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -32,6 +33,12 @@ at::Tensor select_by_bits(const at::Tensor& x, const at::Tensor& bits);
 
 /// `x * (bit ? factor : 0)`, for an `x` that `lines_up` and a `factor` that its type holds exactly.
 at::Tensor multiply_by_bits(const at::Tensor& x, const at::Tensor& bits, double factor, bool in_place);
+
+/// ReLU's and fused dropout's backward in one CUDA kernel, from bits that were packed from `geometry`. Undefined where
+/// no kernel serves `grad`, or it is laid out otherwise.
+at::Tensor relu_backward_cuda(const at::Tensor& grad, const at::Tensor& bits, const Geometry& geometry);
+at::Tensor dropout_backward_cuda(const at::Tensor& grad, const at::Tensor& bits, const Geometry& geometry,
+                                 double scale);
 
 /// `pack_positive` and `unpack_bits` in ATen operators, for any device and type.
 at::Tensor pack_positive_aten(const at::Tensor& x);

@@ -87,7 +87,7 @@ class CrossEntropyBackward final : public BackwardNode {
   enum Output { kPicked, kSums, kLogProbs };
 
   variable_list backward(const variable_list& grads) override {
-    const bool fast = allows_fast_backward(grads[kPicked]) && !grads[kLogProbs].defined() &&
+    const bool fast = allows_fast_backward(grads[kPicked]) && grads[kPicked].is_cpu() && !grads[kLogProbs].defined() &&
                       (!grads[kSums].defined() || allows_fast_backward(grads[kSums]));
     return {fast ? backward_by_blocks(grads) : backward_at_once(grads)};
   }

@@ -36,7 +36,8 @@ class MaxPoolBackward final : public BackwardNode {
     const at::Tensor& grad = grads[0];
     const at::Tensor positions = saved(0);
     const bool is_3d = pool_.options.kernel.size() == 3;
-    if (allows_fast_backward(grad) && positions.scalar_type() == at::kByte && !(is_3d && has_special_layout(grad))) {
+    if (grad.is_cpu() && allows_fast_backward(grad) && positions.scalar_type() == at::kByte &&
+        !(is_3d && has_special_layout(grad))) {
       return {pool_gradient_cpu(pool_, grad, positions)};
     }
     const auto& [kernel, stride, padding, dilation, ceil_mode] = pool_.options;

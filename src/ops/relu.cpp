@@ -25,8 +25,12 @@ class ReluBackward final : public BackwardNode {
  private:
   variable_list backward(const variable_list& grads) override {
     const at::Tensor& grad = grads[0];
-    if (!with_gaps_ && allows_fast_backward(grad) && lines_up(grad, result_)) return {select_by_bits(grad, saved(0))};
-    at::Tensor signs = unpack_bits(saved(0), result_);
+    const at::Tensor bits = saved(0);
+    if (!with_gaps_ && allows_fast_backward(grad)) {
+      if (at::Tensor result = relu_backward_cuda(grad, bits, result_); result.defined()) return {result};
+      if (lines_up(grad, result_)) return {select_by_bits(grad, bits)};
+    }
+    at::Tensor signs = unpack_bits(bits, result_);
     if (with_gaps_) signs = with_gaps_->empty().copy_(signs);
     return {at::threshold_backward(grad, standing_in_for(0, signs), 0)};
   }

@@ -3,7 +3,6 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
-#include <limits>
 #include <vector>
 
 #include "kernels/bits.h"
@@ -15,15 +14,8 @@
 namespace slimgrad::detail {
 namespace {
 
+using kernel_testing::awkward_values;
 using kernel_testing::same_bits;
-
-at::Tensor awkward_values(at::IntArrayRef sizes, at::ScalarType dtype) {
-  constexpr double kInfinity = std::numeric_limits<double>::infinity();
-  const auto odd = torch::tensor({std::nan(""), kInfinity, -kInfinity, 0.0, -0.0, 1e-40, -1e-40, 1e-7}, at::kDouble);
-  const auto normal = torch::randn(sizes, at::kDouble);
-  return torch::where(torch::rand(sizes) < 0.3, odd.take(torch::randint(odd.numel(), sizes, at::kLong)), normal)
-      .to(dtype);
-}
 
 at::Tensor packed_slowly(const at::Tensor& flags) {
   std::vector<uint8_t> bytes((flags.numel() + 7) / 8);
