@@ -1,20 +1,32 @@
 # make demo         train a small GPT, plain and in half the memory (TEXT=file to choose the text)
 # make test         run every test
 # make test-full    also the sweeps in whole, which takes about half an hour
+# make test-gpu     the tests of the device path on a CUDA GPU, if there is one
+# make bench        peaks and times (DEVICE=cuda for a GPU)
 # make lint         check formatting, lints and types; `make format` mends what it can
 #
 # Each sets up .venv first. PYTHON= names the interpreter to make it from; if that has PyTorch, it is used.
+# The two for a GPU download nothing: unless `make test` has set up .venv, they use that interpreter as it is.
 
 PYTHON ?= python3
 BUILD ?= build/release
+DEVICE ?= cpu
+CMAKE_FLAGS ?=
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-CXX_FILES = $(shell find include src python tests examples benchmarks -name '*.h' -o -name '*.cpp')
-CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python -DSLIMGRAD_DEVELOP=ON -DCMAKE_UNITY_BUILD=ON
+CXX_FILES = $(shell find include src python tests examples benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python -DSLIMGRAD_DEVELOP=ON
+SANITIZED = -DSLIMGRAD_CUDA=OFF -DCMAKE_UNITY_BUILD_BATCH_SIZE=32
 JOBS ?= $(shell nproc)
 
-.PHONY: demo build test test-full test-cpp test-python test-asan test-tsan bench lint format clean
+ifneq ($(and $(wildcard .venv/dev.stamp),$(wildcard $(BUILD)/build.ninja)),)
+ON_GPU = tools/on_gpu.sh "$(BIN)/python" "$(BUILD)" $(JOBS)
+else
+ON_GPU = CMAKE_FLAGS="$(CMAKE_FLAGS)" tools/on_gpu.sh "$(PYTHON)" build/gpu $(JOBS)
+endif
+
+.PHONY: demo build test test-full test-cpp test-python test-accelerator test-gpu test-asan test-tsan bench lint format clean
 
 demo: $(BUILD)/build.ninja
 	cmake --build $(BUILD) -j $(JOBS) --target byte_gpt
@@ -23,9 +35,9 @@ demo: $(BUILD)/build.ninja
 build: $(BUILD)/build.ninja
 	cmake --build $(BUILD) -j $(JOBS)
 
-test: test-cpp test-python
+test: test-cpp test-python test-accelerator
 
-test-full: test-cpp
+test-full: test-cpp test-accelerator
 	$(MAKE) test-python PYTEST_FLAGS='--full -rP'
 
 test-cpp: build
@@ -34,23 +46,36 @@ test-cpp: build
 test-python: build .venv/dev.stamp
 	SLIMGRAD_BUILD_DIR=$(abspath $(BUILD)) $(BIN)/python -m pytest -q $(PYTEST_FLAGS)
 
+# A process has one accelerator, so the tests on the host-backed one run in their own.
+test-accelerator: build .venv/dev.stamp
+	SLIMGRAD_BUILD_DIR=$(abspath $(BUILD)) $(BIN)/python -m pytest -q tests/accelerator
+
+test-gpu:
+	@SLIMGRAD_TEST_DEVICE=cuda $(ON_GPU) -m pytest -q -rs $(PYTEST_FLAGS) tests/python/test_cuda_kernels.py tests/accelerator
+
 # The C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer.
 test-asan: | .venv/build.stamp
-	$(CONFIGURE) -B build/asan -DSLIMGRAD_SANITIZE=address,undefined -DCMAKE_UNITY_BUILD_BATCH_SIZE=32
+	$(CONFIGURE) -B build/asan -DSLIMGRAD_SANITIZE=address,undefined $(SANITIZED)
 	cmake --build build/asan -j $(JOBS) --target plan_test slimgrad_test
 	SLIMGRAD_PAGE_POOL=0 ctest --test-dir build/asan -j $(JOBS) --output-on-failure
 
 # The threaded ones under ThreadSanitizer, which can't see the locks inside LibTorch and OpenMP.
 test-tsan: | .venv/build.stamp
-	$(CONFIGURE) -B build/tsan -DSLIMGRAD_SANITIZE=thread -DCMAKE_UNITY_BUILD_BATCH_SIZE=32
+	$(CONFIGURE) -B build/tsan -DSLIMGRAD_SANITIZE=thread $(SANITIZED)
 	cmake --build build/tsan -j $(JOBS) --target slimgrad_test
 	OMP_NUM_THREADS=1 TSAN_OPTIONS=ignore_noninstrumented_modules=1 \
 		build/tsan/tests/cpp/slimgrad_test --gtest_filter='*Thread*'
 
+ifeq ($(DEVICE),cpu)
 bench: build .venv/dev.stamp
-	python benchmarks/training.py
+	python benchmarks/training.py --device $(DEVICE)
+	python benchmarks/offload.py
 	python benchmarks/overhead.py
 	python benchmarks/skip_init.py
+else
+bench:
+	@$(ON_GPU) benchmarks/training.py --device $(DEVICE)
+endif
 
 lint: .venv/dev.stamp
 	clang-format --dry-run --Werror $(CXX_FILES)
@@ -68,7 +93,7 @@ clean:
 	rm -rf build python/slimgrad/*.so
 
 $(BUILD)/build.ninja: | .venv/build.stamp
-	$(CONFIGURE) -B $(BUILD) -DSLIMGRAD_PYTHON=ON
+	$(CONFIGURE) -B $(BUILD) -DSLIMGRAD_PYTHON=ON $(CMAKE_FLAGS)
 
 .venv/build.stamp: requirements-build.txt requirements-torch.txt
 	tools/make_venv.sh "$(PYTHON)"

@@ -16,7 +16,14 @@ ROOT = Path(__file__).resolve().parents[1]
 
 def programs() -> list[list[Path]]:
     """The largest first."""
-    folders = [ROOT / "src", ROOT / "tests/cpp", ROOT / "python/bindings", *(ROOT / "examples").glob("*/")]
+    folders = [
+        ROOT / "src",
+        ROOT / "tests/cpp",
+        ROOT / "python/bindings",
+        ROOT / "tests/accelerator",
+        ROOT / "tests/downstream",
+    ]
+    folders += (ROOT / "examples").glob("*/")
     groups = [sorted(folder.rglob("*.cpp")) for folder in folders]
     groups += [[benchmark] for benchmark in (ROOT / "benchmarks").glob("*.cpp")]
     without_torch = [[path for path in group if path.parent.name == "plan"] for group in groups]
@@ -32,7 +39,12 @@ def compiler_flags() -> list[str]:
     torch = next(root for root in roots if (root / "ATen/ATen.h").exists())
     system = [torch, torch / "torch/csrc/api/include", sysconfig.get_path("include")]
     own = [ROOT / folder for folder in ("include", "src", "tests/cpp", "examples")]
-    return ["-std=c++20", *(f"-isystem{path}" for path in system), *(f"-I{path}" for path in own)]
+    return [
+        "-std=c++20",
+        "-DSLIMGRAD_WITH_CUDA",
+        *(f"-isystem{path}" for path in system),
+        *(f"-I{path}" for path in own),
+    ]
 
 
 def check(files: list[Path]) -> bool:
