@@ -108,7 +108,11 @@ class FusedDropoutBackward final : public BackwardNode {
  private:
   variable_list backward(const variable_list& grads) override {
     const at::Tensor& grad = grads[0];
-    const at::Tensor mask = unpack_bits(saved(0), mask_);
+    const at::Tensor bits = saved(0);
+    if (allows_fast_backward(grad)) {
+      if (at::Tensor result = dropout_backward_cuda(grad, bits, mask_, scale_); result.defined()) return {result};
+    }
+    const at::Tensor mask = unpack_bits(bits, mask_);
     if (at::GradMode::is_enabled()) return {grad * (mask.type_as(grad) * scale_)};
     return {at::native_dropout_backward(grad, mask, scale_)};
   }

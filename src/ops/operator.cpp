@@ -27,7 +27,7 @@ bool is_ordinary_and_trained(const at::Tensor& x) {
 }
 
 bool allows_fast_backward(const at::Tensor& grad) {
-  return !at::GradMode::is_enabled() && is_ordinary(grad) && grad.is_cpu();
+  return !at::GradMode::is_enabled() && is_ordinary(grad);
 }
 
 at::Tensor tensor_or_undefined(const c10::IValue& argument) {
@@ -61,7 +61,7 @@ bool is_recorded(at::TensorList inputs) {
   return torch::autograd::compute_requires_grad(inputs);
 }
 
-void set_backward(const at::Tensor& result, const c10::intrusive_ptr<torch::autograd::Node>& node) {
+void set_backward(const at::Tensor& result, const NodePtr<>& node) {
   if (node) torch::autograd::set_history(result, node);
 }
 
@@ -69,7 +69,7 @@ void check_writable(const at::Tensor& self) {
   torch::autograd::check_inplace(self, self.requires_grad());
 }
 
-void set_backward_in_place(const at::Tensor& self, const c10::intrusive_ptr<torch::autograd::Node>& node) {
+void set_backward_in_place(const at::Tensor& self, const NodePtr<>& node) {
   torch::autograd::increment_version(self);
   torch::autograd::rebase_history(self, node);
 }

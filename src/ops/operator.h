@@ -9,7 +9,6 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/saved_variable.h>
 #include <torch/library.h>
 
@@ -17,6 +16,7 @@
 #include <vector>
 
 #include "torch/intercept.h"
+#include "torch/node.h"
 
 namespace slimgrad::detail {
 
@@ -99,20 +99,20 @@ bool is_recorded(at::TensorList inputs);
 
 /// The node for a call whose differentiable inputs are `inputs`, or null if autograd doesn't record it.
 template <typename Node, typename... Arguments>
-c10::intrusive_ptr<Node> make_backward(const variable_list& inputs, Arguments&&... arguments) {
+NodePtr<Node> make_backward(const variable_list& inputs, Arguments&&... arguments) {
   if (!is_recorded(inputs)) return {};
-  auto node = c10::make_intrusive<Node>(std::forward<Arguments>(arguments)...);
+  auto node = make_node<Node>(std::forward<Arguments>(arguments)...);
   node->set_next_edges(torch::autograd::collect_next_edges(inputs));
   return node;
 }
 
 /// Makes `result` the next output of `node`, unless that is null.
-void set_backward(const at::Tensor& result, const c10::intrusive_ptr<torch::autograd::Node>& node);
+void set_backward(const at::Tensor& result, const NodePtr<>& node);
 
 /// Throws PyTorch's error where autograd forbids writing to `self`.
 void check_writable(const at::Tensor& self);
 
 /// `set_backward` for a tensor that has been written in place.
-void set_backward_in_place(const at::Tensor& self, const c10::intrusive_ptr<torch::autograd::Node>& node);
+void set_backward_in_place(const at::Tensor& self, const NodePtr<>& node);
 
 }  // namespace slimgrad::detail
