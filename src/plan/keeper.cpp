@@ -60,7 +60,7 @@ void Keeper::add_op() {
   cursor_ = ledger_.add_op();
   passed_ = kNever;
   fetched_in_pass_.push_back(0);
-  forward_seconds_ += op.seconds + kReplayOverheadSeconds / 2;
+  forward_seconds_ += op.seconds + kReplayOverheadSeconds / 3;
   forward_peak_bytes_ = std::max(forward_peak_bytes_, op.baseline.forward_bytes + ledger_.held_bytes());
   if (aim_.by_baselines) aim_ = {asked_bytes()};
   forget_discarded();

@@ -11,8 +11,8 @@
 
 namespace slimgrad::detail::plan {
 
-/// What a replay costs beyond its operator. On small tensors it is as much as the operator itself.
-inline constexpr double kReplayOverheadSeconds = 2e-6;
+/// What a replay costs beyond its operator. On small tensors it is more than the operator itself.
+inline constexpr double kReplayOverheadSeconds = 3e-6;
 
 // Note [Owed operators]
 // A value is wanted while it is saved or an owed operator reads it. An operator is owed while one of its outputs is

@@ -21,6 +21,9 @@ double multiply_adds(Work work, c10::ArrayRef<c10::IValue> arguments, const at::
   }
   if (work == Work::kAttention) return 2 * count(result) * extent(arguments[1].toTensor(), -2);
   const at::Tensor& weight = arguments[1].toTensor();
+  if (work == Work::kRecurrent) {
+    return count(result) / extent(result, -1) * (count(weight) + count(arguments[2].toTensor()));
+  }
   const bool transposed = arguments[6].toBool();
   return count(transposed ? arguments[0].toTensor() : result) * count(weight) / std::max(extent(weight, 0), 1.0);
 }

@@ -44,8 +44,8 @@ struct RecordedCall {
   torch::jit::Stack arguments;  ///< With a placeholder for each of `tensors`.
   c10::Device device;
   std::shared_ptr<const KernelState> state;
-  std::vector<TensorArgument> tensors;
-  std::vector<Output> outputs;
+  c10::SmallVector<TensorArgument, 2> tensors;
+  c10::SmallVector<Output, 1> outputs;
   /// For a batch norm: its second output, the mean, which the inverse deviation follows.
   plan::ValueId statistics = plan::kNone;
 };

@@ -3,7 +3,7 @@
 //  - those that race, such as index_put_, index_add and scatter with repeated indices;
 //  - those whose result has a size that depends on the data, or that wait for the device;
 //  - random operators that take no generator, so that a replay couldn't use a private one;
-//  - factorisations, FFTs and recurrent kernels, whose libraries promise nothing and whose replays are dear.
+//  - factorisations and FFTs, whose libraries promise nothing and whose replays are dear.
 #include "tape/replay_list.h"
 
 #include <string>
@@ -42,6 +42,7 @@ constexpr ReplayGroup kReplayGroups[] = {
     {Work::kProduct, "addmm baddbmm bmm mm mv"},
     {Work::kConvolution, "convolution slimgrad::convolution"},
     {Work::kAttention, "_scaled_dot_product_flash_attention_for_cpu"},
+    {Work::kRecurrent, "mkldnn_rnn_layer"},
     {Work::kRandom, "bernoulli_ normal_ uniform_ slimgrad::dropout_mask"},
     {Work::kAllocation, "empty empty_like empty_strided new_empty"},
 };

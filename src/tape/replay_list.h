@@ -16,6 +16,7 @@ enum class Work {
   kProduct,
   kConvolution,
   kAttention,
+  kRecurrent,
   kRandom,
   kAllocation,  ///< None: the result is uninitialised.
 };

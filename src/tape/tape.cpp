@@ -110,7 +110,8 @@ void Tape::collect(bool thorough, bool may_allocate) {
 
 Tape::Call Tape::prepare(const c10::OperatorHandle& op, const OperatorInfo& info,
                          c10::ArrayRef<c10::IValue> arguments) {
-  Call call{op, info, arguments.vec()};
+  Call call{op, info};
+  call.arguments.append(arguments.begin(), arguments.end());
   for (const size_t index : info.written_by(arguments)) {
     for_each_tensor(arguments[index], [&](const at::Tensor& tensor) { before_write(tensor.storage()); });
   }
@@ -218,6 +219,7 @@ Recipe Tape::write_recipe(const Call& call, Outputs& outputs, std::vector<plan::
   }
   RecordedCall recorded(call.op, call.arguments, device_, kernel_state_);
   recorded.outputs = std::move(outputs.records);
+  inputs.reserve(call.arguments.size());
   for_each_input(call, [&](const at::Tensor& input, bool is_read) {
     const plan::ValueId value = buffers_.find(storage_of(input));
     const bool is_target = value != plan::kNone && value == call.overwritten;
@@ -334,8 +336,11 @@ plan::OpId Tape::commit(Call& call, c10::ArrayRef<c10::IValue> results, c10::Arr
     const plan::ValueId value = trace().ops[id].outputs[i];
     buffers_.set(outputs.storages[i], value);
     values_[value].blank = call.info.work == Work::kAllocation;
-    if (verify_ && trace().ops[id].replayable && !values_[value].blank)
+    // A recurrent layer's last result is its workspace, whose padding is uninitialised.
+    const bool is_workspace = call.info.work == Work::kRecurrent && i + 1 == outputs.storages.size();
+    if (verify_ && trace().ops[id].replayable && !values_[value].blank && !is_workspace) {
       values_.remember_checksum(value, outputs.storages[i]);
+    }
   }
   if (call.overwritten != plan::kNone) {
     saves_.attach(call.detached_saves, trace().ops[id].outputs[0], outputs.storages[0]);

@@ -23,7 +23,7 @@ class Tape {
   struct Call {
     const c10::OperatorHandle& op;
     const OperatorInfo& info;
-    torch::jit::Stack arguments;
+    c10::SmallVector<c10::IValue, 9> arguments;
     /// For a random operator: `arguments` has a generator in the state before the draw.
     bool has_private_generator = false;
     plan::ValueId overwritten = plan::kNone;
@@ -75,7 +75,7 @@ class Tape {
  private:
   struct Outputs {
     Storages storages;
-    std::vector<RecordedCall::Output> records;
+    c10::SmallVector<RecordedCall::Output, 1> records;
   };
 
   [[nodiscard]] Outputs find_outputs(const Call& call, c10::ArrayRef<c10::IValue> results) const;

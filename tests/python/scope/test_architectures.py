@@ -117,7 +117,6 @@ ARCHITECTURES = {
     "whisper": whisper,
 }
 HIGH_FLOORS = {
-    "lstm": "oneDNN runs a whole layer as one operator, which is never replayed",
     "nfnet": "at this size, the backward of one convolution takes 0.6 of plain's peak",
     "retinanet": "at this size, the backward of the stem takes 0.7 of plain's peak",
 }

@@ -41,6 +41,7 @@ OTHER_ENTRIES = [
     lambda x: F.adaptive_avg_pool3d(x, 3),
     lambda x: F.batch_norm(x, None, None, training=True),
     lambda x: F.scaled_dot_product_attention(x, x, x),
+    lambda x: torch.lstm(x[0], [torch.zeros(1, 6, 6)] * 2, [x.view(-1, 6)[:24]] * 2, False, 1, 0, True, False, False),
     lambda x: torch._weight_norm(x, x[:, :1, :1, :1].contiguous()),
     lambda x: S.relu(x),
     lambda x: S.relu(x, inplace=True),
