@@ -104,11 +104,6 @@ void Keeper::forget_discarded() {
   review_loosened();
 }
 
-void Keeper::set_readable(ValueId source, bool readable) {
-  ledger_.set_readable(source, readable);
-  refused_may_pass_ = refused_may_pass_ || readable;
-}
-
 // Deciding.
 
 void Keeper::review_released(ValueId value) {

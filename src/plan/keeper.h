@@ -41,7 +41,6 @@ class Keeper {
   [[nodiscard]] bool is_relied_on(ValueId value) const;
   void discard(ValueId value);
   void forget_discarded();
-  void set_readable(ValueId source, bool readable);
   bool make_room(int64_t incoming_bytes);
 
   void begin_backward(Aim aim);

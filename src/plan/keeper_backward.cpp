@@ -62,7 +62,6 @@ void Keeper::turn_to(OpId by) {
     refused_may_pass_ = true;
   }
   fetched_in_pass_[by] = pass_;
-  if (!fetched_.empty()) ledger_.retain_graph_at(fetcher_);
   leave_behind(by);
   fetcher_ = cursor_ = by;
   taken_over_bytes_ = 0;

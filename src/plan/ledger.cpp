@@ -75,11 +75,6 @@ void Ledger::set_stored(ValueId value, bool stored) {
   update(value, [&](ValueState& state) { state.stored = stored; });
 }
 
-void Ledger::set_readable(ValueId source, bool readable) {
-  values_[source].readable = readable;
-  has_withdrawn_ = has_withdrawn_ || !readable;
-}
-
 void Ledger::set_doomed(ValueId value, bool doomed) {
   values_[value].doomed = doomed;
   propagate(value);
@@ -110,15 +105,13 @@ std::optional<Ledger::Debt> Ledger::debt_of_evicting(ValueId value) const {
   Debt debt;
   bool possible = true;
   walk_ancestors(value, [&](OpId op) {
-    // What is owed was checked when it became so, but one of its sources may have been withdrawn since.
-    if (!possible || (is_owed(op) && !has_withdrawn_)) return false;
-    if (!is_owed(op)) debt.seconds += replay_seconds(op);
+    // What is owed was checked when it became so.
+    if (!possible || is_owed(op)) return false;
+    debt.seconds += replay_seconds(op);
     for (const ValueId input : trace_->ops[op].inputs) {
       const ValueState& state = values_[input];
       if (state.stored || is_recomputable(input)) continue;
-      // A source that is back for a while will be gone again when a retained graph's later operators run next.
-      const bool readable = state.readable && last_retained_op_ < trace_->values[input].withdrawn;
-      if (!state.held || !readable) possible = false;
+      if (!state.held) possible = false;
       if (!state.wanted() && !state.in_program) debt.stuck_bytes += state.bytes;
     }
     return possible;

@@ -35,7 +35,6 @@ class Ledger {
     bool held = false;
     bool stored = false;  ///< It has a copy off the device.
     bool in_program = true;
-    bool readable = true;
     bool doomed = false;
     // As last propagated to the producer.
     bool needed = false;
@@ -57,13 +56,9 @@ class Ledger {
   void set_held(ValueId value, bool held);
   void set_stored(ValueId value, bool stored);
   void set_offload(const Offload& offload) { offload_ = offload; }
-  void set_readable(ValueId source, bool readable);
 
   /// A doomed value is held but counts as lost already, so that what it takes to recompute it is kept.
   void set_doomed(ValueId value, bool doomed);
-
-  /// Notes that the backward of `op` has run and may run again.
-  void retain_graph_at(OpId op) { last_retained_op_ = std::max(last_retained_op_, op); }
 
   /// Keeps `value` needed, as a reader would, or stops doing so.
   void retain(ValueId value, bool retained);
@@ -206,8 +201,6 @@ class Ledger {
   int64_t live_saves_ = 0;
   int32_t owed_ops_ = 0;
   double owed_seconds_ = 0;
-  bool has_withdrawn_ = false;
-  OpId last_retained_op_ = kNone;
 
   std::vector<ValueId> to_update_;
   mutable std::vector<OpId> to_visit_;

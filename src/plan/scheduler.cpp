@@ -86,12 +86,6 @@ void Scheduler::forget_discarded() {
   state_->keeper.forget_discarded();
 }
 
-void Scheduler::set_readable(ValueId source, bool readable) {
-  OpId& withdrawn = state_->trace.values[source].withdrawn;
-  if (!readable && !state_->in_backward) withdrawn = std::min(withdrawn, state_->now());
-  state_->keeper.set_readable(source, readable);
-}
-
 bool Scheduler::make_room(int64_t incoming_bytes) {
   return state_->keeper.make_room(incoming_bytes);
 }

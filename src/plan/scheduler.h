@@ -95,10 +95,6 @@ class Scheduler {
   /// The history of a discarded value is kept for the operator that overwrites it. This says that none will come.
   void forget_discarded();
 
-  /// A source whose memory has been taken away for a while (as FSDP does between a block's forward and its backward)
-  /// is not readable. What was evicted before may go on relying on it, but no further value may come to.
-  void set_readable(ValueId source, bool readable);
-
   /// Evicts until `incoming_bytes` more fit in the budget, or nothing is left to evict. Returns whether they fit.
   /// It never has the executor allocate, so it may be called from inside an allocation.
   /// Once the step has been over its budget, nothing is evicted to stay below what it reached then.

@@ -53,12 +53,8 @@ class DryRun final : public Executor {
   void run_backward(Aim aim, int64_t limit_bytes) {
     const Ledger& ledger = keeper.ledger();
     keeper.begin_backward(aim);
-    std::vector<Loan> loans = loans_of(ledger);
     std::vector<ValueId> saved;
     for (OpId op = ledger.op_count() - 1; op >= 0; --op) {
-      for (; !loans.empty() && loans.back().op >= op; loans.pop_back()) {
-        keeper.set_readable(loans.back().source, loans.back().readable);
-      }
       saved.clear();
       ledger.for_each_saved(op, [&](ValueId value) { saved.push_back(value); });
       std::ranges::reverse(saved);
@@ -79,27 +75,6 @@ class DryRun final : public Executor {
   Forecast forecast;
 
  private:
-  /// Before the backward of `op`, a withdrawn source comes back or goes again.
-  struct Loan {
-    OpId op;
-    ValueId source;
-    bool readable;
-  };
-
-  static std::vector<Loan> loans_of(const Ledger& ledger) {
-    std::vector<Loan> loans;
-    OpId next_op = 0;  // A source is added just before the outputs of the operator that first uses it.
-    for (ValueId id = 0; id < ledger.value_count(); ++id) {
-      const Value& value = ledger.trace().values[id];
-      if (value.producer != kNone) next_op = value.producer + 1;
-      if (value.withdrawn == kNever || value.withdrawn <= next_op) continue;
-      loans.push_back({value.withdrawn - 1, id, true});
-      loans.push_back({next_op - 1, id, false});
-    }
-    std::ranges::stable_sort(loans, {}, &Loan::op);
-    return loans;
-  }
-
   void touch(ValueId value) {
     if (!touched_.empty()) touched_[value] = true;
   }
@@ -139,7 +114,6 @@ Simulator::Simulator(const Trace& trace) : trace_(&trace) {
   }
   for (ValueId id = 0; id < static_cast<ValueId>(trace.values.size()); ++id) {
     const Value& value = trace.values[id];
-    if (value.withdrawn != kNever) events_.push_back({value.withdrawn, Event::Kind::kWithdraw, id});
     if (value.released != kNever) {
       const bool lost = overwritten[id] || value.discarded;
       events_.push_back({value.released, lost ? Event::Kind::kOverwrite : Event::Kind::kRelease, id});
@@ -181,8 +155,6 @@ Forecast Simulator::run_step(const Goal& goal, std::shared_ptr<const Plan> plan,
     if (run.forecast.peak_bytes > limit_bytes) break;
     if (event.kind == Event::Kind::kSave) {
       keeper.save(event.value, event.by);
-    } else if (event.kind == Event::Kind::kWithdraw) {
-      keeper.set_readable(event.value, false);
     } else if (event.kind == Event::Kind::kOverwrite && !keeper.is_relied_on(event.value)) {
       keeper.discard(event.value);
     } else {

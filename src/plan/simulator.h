@@ -33,7 +33,7 @@ class Simulator {
 
  private:
   struct Event {
-    enum class Kind { kWithdraw, kRelease, kOverwrite, kSave };
+    enum class Kind { kRelease, kOverwrite, kSave };
     OpId op;  ///< A save comes right after it, and the others right before.
     Kind kind;
     ValueId value;

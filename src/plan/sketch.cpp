@@ -69,14 +69,12 @@ void Sketch::find_choices(const Goal& goal) {
   }
 
   const auto is_recomputable = [&](ValueId value) {
-    return trace.values[value].producer != kNone && replayable_below_[trace.values[value].producer] > 0;
+    return trace.values[value].producer != kNone && replayable_[trace.values[value].producer] != 0;
   };
+  const auto is_lost = [&](ValueId value) { return fleeting[value] && !is_recomputable(value); };
   for (const Op& op : trace.ops) {
-    OpId below = op.replayable && !(is_free && op.compute_bound) ? kNever : 0;
-    for (const ValueId input : op.inputs) {
-      below = fleeting[input] && !is_recomputable(input) ? 0 : std::min(below, trace.values[input].withdrawn);
-    }
-    replayable_below_.push_back(below);
+    replayable_.push_back(
+        static_cast<char>(op.replayable && !(is_free && op.compute_bound) && std::ranges::none_of(op.inputs, is_lost)));
   }
 
   for (ValueId id = 0; id < std::ssize(trace.values); ++id) {
@@ -197,7 +195,7 @@ std::optional<double> Sketch::spread_flip(ValueId value) {
       if (is_evicted(output)) replayed_for = std::max(replayed_for, stays_[output].first_read);
     }
     if (replayed_for == replayed_for_[id]) continue;
-    if (replayed_for >= replayable_below_[id]) return std::nullopt;
+    if (replayed_for != kNone && replayable_[id] == 0) return std::nullopt;
     if (replayed_for == kNone) seconds -= op.seconds + kReplayOverheadSeconds;
     if (replayed_for_[id] == kNone) seconds += op.seconds + kReplayOverheadSeconds;
     const OpId before = std::exchange(replayed_for_[id], replayed_for);

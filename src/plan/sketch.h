@@ -79,7 +79,7 @@ class Sketch {
   std::vector<OpId> readers_;
   std::vector<size_t> first_reader_;
   std::vector<Stay> saved_stays_;
-  std::vector<OpId> replayable_below_;  ///< By operator: it can be replayed for the backward of earlier ones than this.
+  std::vector<char> replayable_;  ///< By operator.
   std::vector<ValueId> choices_;
   std::vector<char> is_choice_;
 

@@ -21,8 +21,6 @@ struct Value {
   /// The program no longer holds it when this operator starts; the number of operators means "once forward is over".
   /// Only from then on do its bytes count as ours, and only then does evicting it free anything.
   OpId released = kNever;
-  /// From this operator on, it was not readable: see Scheduler::set_readable.
-  OpId withdrawn = kNever;
   /// The operators whose backward reads it, once for each read.
   std::vector<OpId> saved_by;
   bool pinned = false;     ///< See Scheduler::pin.

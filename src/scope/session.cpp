@@ -117,6 +117,7 @@ void Session::intercept(const OperatorCall& call) {
   if (outermost_session != this || pause_depth > 0 || step_->is_own_turn() || !is_plain_forward())
     return call.proceed_unseen();
   const OperatorInfo& info = info_of(call.op);
+  if (ends_sharded_block(info, call.arguments())) step_->end_block();
   if (info.substitute != nullptr && !call.keys.has_any(c10::autocast_dispatch_keyset) &&
       prepare_step(call.arguments()) && try_substitute(call, info)) {
     return;

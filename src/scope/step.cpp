@@ -323,6 +323,11 @@ void Step::keep(const at::Tensor& tensor) {
   tape_->keep(tensor.storage());
 }
 
+void Step::end_block() {
+  const Turn turn(*this);
+  tape_->end_block();
+}
+
 bool Step::knows_history_of(const at::Tensor& tensor) {
   const Turn turn(*this);
   return tape_->buffers().find(storage_of(tensor)) != plan::kNone;
@@ -350,7 +355,12 @@ at::Tensor Step::unpack(SaveId id) {
 
   if (std::exchange(graph_task_, graph_task) != graph_task) {
     // The last tensor is released before the last gradient is made, so this also keeps the step alive until then.
-    torch::autograd::Engine::get_default_engine().queue_callback([self = shared_from_this()] { self->end_backward(); });
+    // On an accelerator's thread, only the backward's own handler gets a warning to the caller.
+    torch::autograd::Engine::get_default_engine().queue_callback(
+        [self = shared_from_this(), handler = c10::WarningUtils::get_warning_handler()] {
+          const c10::WarningUtils::WarningHandlerGuard warnings(handler);
+          self->end_backward();
+        });
   }
   if (!backward_is_prepared_) begin_backward();
   if (baselines_.before_backward(*tape_, save.by)) {

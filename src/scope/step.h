@@ -40,6 +40,7 @@ class Step final : public WriteListener, public PressureListener, public std::en
   void finish();
 
   void keep(const at::Tensor& tensor);
+  void end_block();  ///< See Note [Sharded blocks].
   [[nodiscard]] bool knows_history_of(const at::Tensor& tensor);
 
   /// Whether the next operator, or with `at_entry` the next forward, should start a new step.

@@ -77,4 +77,10 @@ bool decomposes(const c10::OperatorHandle& op, c10::DispatchKeySet keys) {
          !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);
 }
 
+bool ends_sharded_block(const OperatorInfo& info, c10::ArrayRef<c10::IValue> arguments) {
+  if (info.builtin || !info.name.starts_with("profiler::_record_function_enter")) return false;
+  const std::string& note = arguments[0].toStringRef();
+  return note.starts_with("FSDP::post_forward") || note == "FullyShardedDataParallel._post_forward";
+}
+
 }  // namespace slimgrad::detail

@@ -44,4 +44,8 @@ const OperatorInfo& info_of(const c10::OperatorHandle& op);
 /// Whether a call only leads to other operators, which are the ones to record.
 bool decomposes(const c10::OperatorHandle& op, c10::DispatchKeySet keys);
 
+/// Whether a call is the note that FSDP leaves for the profiler when a block ends. Nothing else tells in forward that
+/// backward will free the block's weights.
+bool ends_sharded_block(const OperatorInfo& info, c10::ArrayRef<c10::IValue> arguments);
+
 }  // namespace slimgrad::detail

@@ -143,7 +143,8 @@ void Sources::retire(c10::StorageImpl* storage, Saved& saved, bool intact, c10::
   unwatch_writes(*storage, listener_);
   Values::Slot& slot = values_[value];
   if (!slot.held) return;
-  if (!values_.scheduler().is_relied_on(value)) {
+  const bool is_put_back = slot.withdrawn && !intact;  // its block may yet have to make room
+  if (!is_put_back && !values_.scheduler().is_relied_on(value)) {
     slot.held = {};
     values_.scheduler().discard(value);
   } else if (intact && bytes_of(slot.held) >= slot.readable_bytes &&
@@ -163,14 +164,12 @@ void Sources::before_write(c10::StorageImpl* storage, c10::Storage snapshot) {
   retire(storage, found->second, found->second.mark.is_on(*storage), std::move(snapshot));
 }
 
-bool Sources::update_readable(Shared& shared) {
-  const Values::Slot& slot = values_[shared.value];
+bool Sources::was_withdrawn(Shared& shared) {
+  Values::Slot& slot = values_[shared.value];
   if (!slot.held) return false;
   const bool readable = !slot.version || bytes_of(slot.held) >= slot.readable_bytes;
-  if (readable == shared.readable) return false;
-  shared.readable = readable;
-  values_.scheduler().set_readable(shared.value, readable);
-  return true;
+  slot.withdrawn = slot.withdrawn || !readable;
+  return std::exchange(shared.readable, readable) && !readable;
 }
 
 void Sources::retire_unsaved() {
@@ -182,17 +181,18 @@ void Sources::retire_unsaved() {
   }
 }
 
-void Sources::check_readable() {
+bool Sources::notice_withdrawal() {
   // A block's weights go and come together, so the latest and one more in turn tell when to look at all of them.
-  if (shared_.empty()) return;
-  bool changed = update_readable(shared_[next_to_check_++ % shared_.size()]);
+  if (shared_.empty()) return false;
+  bool withdrawn = was_withdrawn(shared_[next_to_check_++ % shared_.size()]);
   for (size_t i = shared_.size() - std::min(shared_.size(), kRecentSources); i < shared_.size(); ++i) {
-    changed = update_readable(shared_[i]) || changed;
+    withdrawn = was_withdrawn(shared_[i]) || withdrawn;
   }
-  if (changed) {
-    for (Shared& shared : shared_) update_readable(shared);
+  if (withdrawn) {
+    for (Shared& shared : shared_) was_withdrawn(shared);
   }
   while (!shared_.empty() && !values_[shared_.back().value].held) shared_.pop_back();
+  return withdrawn;
 }
 
 }  // namespace slimgrad::detail

@@ -39,8 +39,8 @@ class Sources {
   /// Stops reading what autograd no longer has saved. It may allocate.
   void retire_unsaved();
 
-  /// Notices memory that was taken away or given back.
-  void check_readable();
+  /// Whether memory that replays read has been taken away since the last call.
+  [[nodiscard]] bool notice_withdrawal();
 
  private:
   struct Saved {
@@ -63,7 +63,7 @@ class Sources {
   plan::ValueId share(const at::Tensor& tensor);
   TensorArgument copy(const at::Tensor& tensor);
   void retire(c10::StorageImpl* storage, Saved& saved, bool intact, c10::Storage snapshot);
-  bool update_readable(Shared& shared);
+  bool was_withdrawn(Shared& shared);
 
   Values& values_;
   c10::Device device_;

@@ -94,7 +94,7 @@ void Tape::forget_unsaved() {
 
 void Tape::collect(bool thorough, bool may_allocate) {
   if (may_allocate) sources_.retire_unsaved();
-  sources_.check_readable();
+  if (sources_.notice_withdrawal()) end_block();
   values_.offloads().poll();
   buffers_.collect(thorough, [&](plan::ValueId value) {
     if (saves_.can_pack(value)) {
@@ -106,10 +106,28 @@ void Tape::collect(bool thorough, bool may_allocate) {
   });
 }
 
+// See Note [Sharded blocks].
+void Tape::cut_histories() {
+  collect(/*thorough=*/true, /*may_allocate=*/true);
+  block_has_ended_ = false;
+  for (const c10::Storage& storage : buffers_.storages()) {
+    const plan::ValueId value = buffers_.find(storage.unsafeGetStorageImpl());
+    if (!values_[value].reads_shared) continue;
+    const plan::OpId producer = trace().values[value].producer;
+    plan::Op op{.seconds = trace().ops[producer].seconds, .baseline = {.forward_bytes = values_.baseline_bytes()}};
+    Values::Operator how{.name = values_.name_of(producer), .obstacle = "it leaves a block whose weights are sharded"};
+    const auto saves = end_value(value, storage, {});
+    const plan::OpId id = values_.add_operator(std::move(op), std::move(how), storage, holds_unsaved());
+    buffers_.set(storage, trace().ops[id].outputs[0]);
+    saves_.attach(saves, trace().ops[id].outputs[0], storage);
+  }
+}
+
 // Recording.
 
 Tape::Call Tape::prepare(const c10::OperatorHandle& op, const OperatorInfo& info,
                          c10::ArrayRef<c10::IValue> arguments) {
+  if (block_has_ended_) cut_histories();
   Call call{op, info};
   call.arguments.append(arguments.begin(), arguments.end());
   for (const size_t index : info.written_by(arguments)) {

@@ -1,4 +1,9 @@
 // Records the operators of one step, so that what autograd saved can be let go of and computed again.
+//
+// Note [Sharded blocks]
+// FSDP has a block's weights in memory during that block's backward, and perhaps at no other time. So where such a
+// block ends, each tensor that the program carries on becomes a value that can't be replayed. The replays of later
+// operators stop there, and all else that the block made is only ever wanted by its own backward.
 #pragma once
 
 #include "tape/buffers.h"
@@ -58,6 +63,9 @@ class Tape {
   /// Leaves `storage` to plain PyTorch from now on.
   void keep(const c10::Storage& storage);
 
+  /// A block ends before the next operator. See Note [Sharded blocks].
+  void end_block() { block_has_ended_ = true; }
+
   void set_goal(const plan::Goal& goal);
   void start_verifying() { verify_ = true; }
 
@@ -84,12 +92,14 @@ class Tape {
   SaveId save(const Call& call, const at::Tensor& tensor, plan::OpId by, const at::Tensor& result);
   [[nodiscard]] bool holds_unsaved() const { return goal_.kind != plan::Goal::Kind::kFree; }
   void adopt_clone(Call& call, c10::ArrayRef<Saved*> saved, const plan::Baseline& baseline);
+  void cut_histories();
   void note_dropped_input(const at::Tensor& input, plan::OpId by);
   c10::SmallVector<SaveId, 2> end_value(plan::ValueId value, const c10::Storage& storage, c10::Storage snapshot);
 
   c10::Device device_;
   plan::Goal goal_;
   bool verify_;
+  bool block_has_ended_ = false;
   Values values_;
   Buffers buffers_;
   Sources sources_;

@@ -1,5 +1,6 @@
 #include "tape/values.h"
 
+#include <algorithm>
 #include <chrono>
 
 #include "torch/streams.h"
@@ -28,10 +29,13 @@ plan::ValueId Values::add_source(c10::Storage storage) {
 }
 
 plan::OpId Values::add_operator(plan::Op op, Operator how, c10::ArrayRef<c10::Storage> outputs, bool hold) {
+  const bool reads_shared = std::ranges::any_of(
+      op.inputs, [&](plan::ValueId input) { return slots_[input].version || slots_[input].reads_shared; });
   c10::SmallVector<int64_t, 3> bytes;
   for (const c10::Storage& output : outputs) {
     bytes.push_back(bytes_of(output));
     slots_.emplace_back().held = hold ? output : c10::Storage();
+    slots_.back().reads_shared = reads_shared;
     note_stream(slots_.back());
   }
   operators_.push_back(std::move(how));

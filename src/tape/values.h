@@ -26,12 +26,16 @@ class Values final : public plan::Executor {
     std::optional<c10::Stream> stream;
     /// Uninitialised, so that only an operator that fills it may be replayed from it.
     bool blank = false;
+    /// Replaying it would read a source in the program's own memory, directly or not.
+    bool reads_shared = false;
     std::optional<size_t> checksum;
     /// For a source that we hold in the program's own memory: what must still be true when a replay reads it.
     int64_t readable_bytes = 0;
     std::unique_ptr<VersionCheck> version;
     /// Only where its writes aren't watched: a version also moves when just the shape does.
     bool checks_version = false;
+    /// Its memory has been taken away at some time, as a sharded weight's is.
+    bool withdrawn = false;
   };
 
   struct Operator {

@@ -25,7 +25,7 @@ def chain(scope, x, stream=None):
         h = x
         for _ in range(16):
             with on(stream):
-                h = h.sin().mul(0.9).erfinv()
+                h = h.erfinv()
         return h.sum()
 
 
@@ -48,7 +48,7 @@ def gradient_of_chain(scope, x, stream=None):
 
 @pytest.fixture
 def x(device):
-    return torch.randn(512, 512).to(device).requires_grad_()
+    return torch.rand(512, 512).mul(0.5).to(device).requires_grad_()
 
 
 def test_budget_that_only_offloading_can_meet(x, place):
@@ -130,11 +130,11 @@ def test_copies_back_are_started_ahead_of_backward(x):
         gradient_of_chain(scope, x)
     loss = chain(scope, x)
     offloaded = scope.stats().offloaded_bytes // MIB
-    sines, started_after = 0, []
+    links, started_after = 0, []
     for event in events_of(loss.backward):
-        sines += event.name == "SinBackward0"
+        links += event.name == "ErfinvBackward0"
         if event.name == "aten::copy_" and event.input_dtypes[0] == "unsigned char":
-            started_after.append(sines)
+            started_after.append(links)
     # The first links are offloaded. Fetched on demand, the first copy would come when backward reaches them.
     assert len(started_after) >= offloaded > 0
-    assert started_after[0] < 16 - offloaded - 1
+    assert started_after[0] < 16 - offloaded

@@ -29,7 +29,6 @@ class RandomStep final : public Executor {
   void run() {
     for (int round = 1 + below(2); round > 0; --round) {
       for (int i = below(40); i >= 0; --i) forward();
-      for (ValueId value = 0; value < value_count(); ++value) set_readable(value, true);
       while (one_in(2)) backward(/*retain=*/one_in(2), /*stop=*/below(op_count()));
     }
     backward(/*retain=*/false, /*stop=*/0);
@@ -76,7 +75,7 @@ class RandomStep final : public Executor {
     EXPECT_FALSE(books.saves > 0 && (books.pinned || books.in_program)) << value;
     books.held = false;
     if (books.saves > 0) {
-      EXPECT_TRUE(availability(/*only_readable=*/true)[value]) << value;
+      EXPECT_TRUE(availability()[value]) << value;
     }
   }
 
@@ -105,7 +104,6 @@ class RandomStep final : public Executor {
     bool in_program = true;
     bool pinned = false;
     bool fetched = false;
-    bool readable = true;
     int saves = 0;
   };
 
@@ -121,7 +119,7 @@ class RandomStep final : public Executor {
     return goal;
   }
 
-  [[nodiscard]] std::vector<bool> availability(bool only_readable) const {
+  [[nodiscard]] std::vector<bool> availability() const {
     std::vector<bool> available;
     for (ValueId value = 0; value < value_count(); ++value) {
       bool recomputable = !is_source(value) && trace().ops[trace().values[value].producer].replayable;
@@ -129,14 +127,13 @@ class RandomStep final : public Executor {
         const Op& op = trace().ops[trace().values[value].producer];
         recomputable = std::ranges::all_of(op.inputs, [&](ValueId input) { return available[input]; });
       }
-      available.push_back(recomputable || books_[value].stored ||
-                          (books_[value].held && (books_[value].readable || !only_readable)));
+      available.push_back(recomputable || books_[value].stored || books_[value].held);
     }
     return available;
   }
 
   void check() {
-    const std::vector<bool> available = availability(/*only_readable=*/false);
+    const std::vector<bool> available = availability();
     int64_t held_bytes = 0;
     for (ValueId value = 0; value < value_count(); ++value) {
       const Books& books = books_[value];
@@ -176,12 +173,6 @@ class RandomStep final : public Executor {
     if (std::exchange(books_[value].in_program, false)) scheduler_.release(value);
   }
 
-  void set_readable(ValueId value, bool readable) {
-    if (!is_source(value) || !books_[value].held) return;
-    books_[value].readable = readable;
-    scheduler_.set_readable(value, readable);
-  }
-
   void overwrite(ValueId value) {
     if (scheduler_.is_relied_on(value)) return release(value);
     books_[value].held = books_[value].in_program = false;
@@ -192,7 +183,6 @@ class RandomStep final : public Executor {
     std::vector<ValueId> inputs;
     for (ValueId value = value_count() - 1; value >= 0; --value) {
       if (one_in(4)) release(value);
-      if (one_in(200)) set_readable(value, false);
     }
     for (ValueId value = value_count() - 1; value >= 0 && inputs.size() < 2; --value) {
       if (is_source(value) ? books_[value].held && one_in(8) : books_[value].in_program && !one_in(3)) {

@@ -126,36 +126,6 @@ TEST(Scheduler, ReliesOnAValueOnlyOnceSomethingEvictedDependsOnIt) {
   EXPECT_TRUE(program.freed.contains(opaque));
 }
 
-TEST(Scheduler, MakesNothingRelyOnAWithdrawnSource) {
-  Program program({Goal::Kind::kBudget, kMiB});
-  const ValueId value = program.map_source();
-  program.save_and_release(value);
-  program.scheduler.set_readable(0, false);
-  EXPECT_EQ(program.scheduler.trace().values[0].withdrawn, 1);
-  EXPECT_FALSE(program.scheduler.make_room(kMiB));
-  program.scheduler.set_readable(0, true);
-  EXPECT_TRUE(program.scheduler.make_room(kMiB));
-}
-
-TEST(Scheduler, ARetainedGraphDoesNotComeToRelyOnASourceThatWillGoAgain) {
-  Program program({Goal::Kind::kBudget, 2 * kMiB});
-  const ValueId boundary = program.map_source();
-  program.save(boundary);
-  program.scheduler.set_readable(0, false);
-  const OpId later = program.producer(program.map(boundary));
-  program.scheduler.save(boundary, later);
-  program.scheduler.release(boundary);
-  const ValueId other = program.run({});
-  program.scheduler.save(other, 0);
-  program.scheduler.unsave(boundary, 0);
-
-  program.scheduler.begin_backward();
-  program.scheduler.fetch(boundary, later);
-  program.scheduler.set_readable(0, true);
-  program.scheduler.fetch(other, 0);
-  EXPECT_FALSE(program.scheduler.make_room(2 * kMiB));
-}
-
 TEST(Scheduler, WithoutABudgetRecomputesOnlyCheapOperatorsOnSavedValues) {
   Program program({});
   const ValueId product = program.map_source();
