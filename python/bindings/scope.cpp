@@ -2,9 +2,31 @@
 
 #include "bindings.h"
 #include "scope/state.h"
+#include "scope/step.h"
 #include "tape/replay_list.h"
 
 namespace slimgrad::python {
+namespace {
+
+struct WarnInPython final : c10::WarningHandler {
+  void process(const c10::Warning& warning) override {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_WarnEx(PyExc_UserWarning, warning.msg().c_str(), 1) != 0) throw py::error_already_set();
+  }
+};
+
+py::tuple fields_of(const ScopeStats& s) {
+  return py::make_tuple(s.peak_bytes, s.plain_saved_bytes, s.kept_bytes, s.dropped_bytes, s.packed_bytes,
+                        s.recomputed_bytes, s.offloaded_bytes, s.over_budget_bytes, s.recomputed_ops,
+                        s.recompute_seconds);
+}
+
+ScopeStats stats_from(const py::tuple& fields) {
+  const auto at = [&](size_t index) { return fields[index].cast<int64_t>(); };
+  return {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8), fields[9].cast<double>()};
+}
+
+}  // namespace
 
 void bind_scope(py::module_& parent) {
   py::module_ module = parent.def_submodule("scope");
@@ -38,7 +60,8 @@ void bind_scope(py::module_& parent) {
       .def_readonly("over_budget_bytes", &ScopeStats::over_budget_bytes)
       .def_readonly("recomputed_ops", &ScopeStats::recomputed_ops)
       .def_readonly("recompute_seconds", &ScopeStats::recompute_seconds)
-      .def("__repr__", as_text);
+      .def("__repr__", as_text)
+      .def(py::pickle(&fields_of, &stats_from));  // to gather them from several ranks
 
   // Python may destroy a guard anywhere, where nothing may be thrown.
   struct Entered {
@@ -67,6 +90,7 @@ void bind_scope(py::module_& parent) {
   };
   py::class_<Pause>(module, "Pause").def(py::init()).def("end", [](Pause& pause) { pause.guard.reset(); });
 
+  detail::Step::device_warning_handler = new WarnInPython;
   install_place_finder(module);
 }
 

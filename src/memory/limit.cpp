@@ -73,6 +73,10 @@ int64_t accelerator_room(c10::Device device, std::optional<int64_t> limit_bytes)
   return (limit_bytes ? *limit_bytes : all_bytes()) - stats.allocated_bytes[0].current;
 }
 
+int64_t room_on(c10::Device device, std::optional<int64_t> limit_bytes) {
+  return device.is_cpu() ? host_room(limit_bytes) + idle_pool_bytes() : accelerator_room(device, limit_bytes);
+}
+
 }  // namespace
 
 int64_t available_host_bytes(const fs::path& root) {
@@ -93,9 +97,13 @@ int64_t available_host_bytes(const fs::path& root) {
 }
 
 int64_t budget_under_limit(c10::Device device, std::optional<int64_t> limit_bytes) {
-  const int64_t room =
-      device.is_cpu() ? host_room(limit_bytes) + idle_pool_bytes() : accelerator_room(device, limit_bytes);
+  const int64_t room = room_on(device, limit_bytes);
   return std::max<int64_t>(room - room / kRoomPerSlackByte, 1);
+}
+
+int64_t limit_shortfall(c10::Device device, std::optional<int64_t> limit_bytes, int64_t budget_bytes,
+                        int64_t live_bytes) {
+  return budget_bytes + budget_bytes / (kRoomPerSlackByte - 1) - room_on(device, limit_bytes) - live_bytes;
 }
 
 }  // namespace slimgrad::detail

@@ -1,5 +1,6 @@
 #include "scope/saved.h"
 
+#include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "scope/step.h"
@@ -61,6 +62,12 @@ at::Tensor ScopedTensor::unpack() {
               "slimgrad: requires_grad of a saved ", entry.tensor.sizes(),
               " tensor was changed between forward and a backward with "
               "create_graph=True, which a scope can't follow. Change it before forward or after that backward.");
+  // Backward may run in inference mode, whose tensors have no version counter.
+  std::optional<c10::InferenceMode> ordinary;
+  if (c10::InferenceMode::is_enabled()) {
+    ordinary.emplace(false);
+    c10::GradMode::set_enabled(false);  // until `ordinary` goes
+  }
   at::Tensor tensor = step_ ? step_->unpack(entry.id) : at::Tensor();
   if (!tensor.defined()) return entry.tensor;
   if (version_) version_->share_counter_with(tensor);

@@ -355,12 +355,7 @@ at::Tensor Step::unpack(SaveId id) {
 
   if (std::exchange(graph_task_, graph_task) != graph_task) {
     // The last tensor is released before the last gradient is made, so this also keeps the step alive until then.
-    // On an accelerator's thread, only the backward's own handler gets a warning to the caller.
-    torch::autograd::Engine::get_default_engine().queue_callback(
-        [self = shared_from_this(), handler = c10::WarningUtils::get_warning_handler()] {
-          const c10::WarningUtils::WarningHandlerGuard warnings(handler);
-          self->end_backward();
-        });
+    torch::autograd::Engine::get_default_engine().queue_callback([self = shared_from_this()] { self->end_backward(); });
   }
   if (!backward_is_prepared_) begin_backward();
   if (baselines_.before_backward(*tape_, save.by)) {
@@ -392,6 +387,8 @@ void Step::end_backward() {
     if (waiting_bytes_ == 0) finish_in_turn();
     sweep();
   }
+  std::optional<c10::WarningUtils::WarningHandlerGuard> handled;
+  if (!device_.is_cpu() && device_warning_handler != nullptr) handled.emplace(device_warning_handler);
   if (store) store->warn_if_full();
   if (over_bytes > 0) scopes_.front()->warn_over_budget(over_bytes);
 }

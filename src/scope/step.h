@@ -55,6 +55,9 @@ class Step final : public WriteListener, public PressureListener, public std::en
   at::Tensor unpack(SaveId id);
   void release(SaveId id, int64_t bytes) noexcept;
 
+  /// An accelerator's backward ends on a thread where PyTorch only prints warnings. The bindings set a better way.
+  static inline c10::WarningHandler* device_warning_handler = nullptr;
+
   void before_write(const c10::Storage& storage) override;
   void on_pressure(int64_t bytes) override;
 

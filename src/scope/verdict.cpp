@@ -1,5 +1,6 @@
 #include "scope/verdict.h"
 
+#include "memory/limit.h"
 #include "plan/planner.h"
 #include "scope/state.h"
 
@@ -49,13 +50,20 @@ std::optional<BudgetError> judge_budget(Tape& tape, const Baselines& baselines, 
   int64_t needed_bytes = std::max(plan::least_first_budget(tape.trace(), tape.goal()), budget_bytes);
   needed_bytes = parse_bytes(format_bytes(needed_bytes + needed_bytes / kNeededBytesPerSpareByte + 1));
 
-  const bool has_limit = scope.options().limit_bytes.has_value();
+  const auto& limit = scope.options().limit_bytes;
+  const bool has_limit = limit.has_value();
+  int64_t advised_bytes = needed_bytes;
+  if (has_limit) {  // the process may be over it already, and a part of what it leaves is kept free
+    const auto stated = limit == kAutoLimit ? std::nullopt : limit;
+    advised_bytes = std::max(needed_bytes - budget_bytes,
+                             limit_shortfall(tape.device(), stated, needed_bytes, baselines.live_bytes()));
+  }
   return BudgetError(
       c10::str("slimgrad: a budget of ", format_bytes(budget_bytes),
                has_limit ? ", which is what the limit leaves," : "",
                " is too small, so the step would run out of memory. Apart from what can't be recomputed in good time, ",
-               bottleneck, ". Raise the ", has_limit ? "limit by " : "budget to ",
-               format_bytes(needed_bytes - (has_limit ? budget_bytes : 0)), ", or lower the batch size."),
+               bottleneck, ". Raise the ", has_limit ? "limit by " : "budget to ", format_bytes(advised_bytes),
+               ", or lower the batch size."),
       needed_bytes);
 }
 

@@ -445,3 +445,22 @@ def test_logits_that_the_loss_takes_over_are_counted_once():
     for _ in range(2):
         step()
         assert scope.stats().recomputed_ops == 0
+
+
+def test_statistics_pickle():
+    _, loss = mlp()
+    with slimgrad.Scope("min") as scope:
+        result = loss()
+    result.backward()
+    assert repr(pickle.loads(pickle.dumps(scope.stats()))) == repr(scope.stats())
+
+
+def test_advice_for_a_limit_counts_what_the_process_holds():
+    _, loss = mlp()
+    with pytest.raises(slimgrad.BudgetError) as caught, slimgrad.Scope(limit="1MiB"):
+        loss()
+    advice = str(caught.value).partition("Raise the limit by ")[2].partition(",")[0]
+    with slimgrad.Scope(limit=slimgrad._C.scope.parse_bytes(advice) + 8 * 2**20) as scope:
+        result = loss()
+    result.backward()
+    assert scope.stats().over_budget_bytes == 0

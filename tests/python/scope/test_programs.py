@@ -672,8 +672,18 @@ def recurrent_layers(scope, cell):
     model, x = cell(32, 32, num_layers=2, dropout=0.1), leaf(12, 16, 32)
     with scope:
         loss = tail(model(x.sin())[0])
+    loss.backward(retain_graph=True)
     loss.backward()
     return x.grad, *state_of(model)
+
+
+@program
+def backward_in_inference_mode(scope):
+    x = leaf(160, 160)
+    with scope:
+        loss = tail((x @ x).relu().sin())
+    with torch.inference_mode():
+        return torch.autograd.grad(loss, x)
 
 
 @program
