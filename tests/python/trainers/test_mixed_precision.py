@@ -1,0 +1,106 @@
+"""bf16 autocast, by hand and through Accelerate, which wraps `forward` and unwraps it again."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from training import Run, Tower, batch, slimmed
+
+import slimgrad
+
+
+def train(model, forward=None):
+    torch.manual_seed(1)
+    optimizer, run = torch.optim.AdamW(model.parameters(), lr=1e-2), Run()
+    for _ in range(3):
+        x = batch()
+        optimizer.zero_grad()
+        run.measure(lambda x=x: (forward or model)(x).backward())
+        run.note(*(parameter.grad for parameter in model.parameters()))
+        optimizer.step()
+    run.note(*model.state_dict().values(), torch.get_rng_state())
+    return run
+
+
+def tower():
+    torch.manual_seed(0)
+    return Tower()
+
+
+def assert_exact_and_within(run, plain, share):
+    run.assert_same_as(plain, share)
+    run.assert_within([share * peak for peak in plain.peaks], share)
+
+
+@pytest.mark.filterwarnings("error:slimgrad")
+@pytest.mark.parametrize("cache", [True, False])
+def test_autocast(cache):
+    def run_in(mode):
+        model = slimmed(tower(), mode)
+        return train(model, torch.autocast("cpu", torch.bfloat16, cache_enabled=cache)(model.__call__))
+
+    plain = run_in("plain")
+    for mode, share in {"free": 0.9, int(0.7 * min(plain.peaks)): 0.7, "min": 0.55}.items():
+        assert_exact_and_within(run_in(mode), plain, share)
+    run_in("everything").assert_same_as(plain, "everything")
+
+
+@pytest.fixture
+def accelerator():
+    AcceleratorState._reset_state(reset_partial_state=True)
+    yield Accelerator(mixed_precision="bf16", cpu=True)
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture(params=["slim_first", "prepare_first"])
+def prepared(request, accelerator):
+    if request.param == "slim_first":
+        return accelerator.prepare(slimmed(tower(), "min"))
+    return slimmed(accelerator.prepare(tower()), "min")
+
+
+def test_prepared_model(accelerator, prepared):
+    plain = accelerator.prepare(tower())
+    assert inspect.signature(prepared.forward) == inspect.signature(plain.forward)
+    assert_exact_and_within(train(prepared), train(plain), 0.55)
+
+
+def test_copy_of_a_prepared_model_runs_its_own_weights_in_its_own_scope(accelerator, prepared):
+    assert_exact_and_within(train(copy.deepcopy(prepared)), train(accelerator.prepare(tower())), 0.55)
+    assert all(parameter.grad is None for parameter in prepared.parameters())
+    assert slimgrad.scope_of(prepared).stats().peak_bytes == 0
+
+
+def test_prepared_model_takes_new_options_and_is_unslimmed(accelerator, prepared):
+    with pytest.raises(slimgrad.BudgetError):
+        slimgrad.slim(prepared, 1000)(batch())
+    slimgrad.unslim(prepared).load_state_dict(tower().state_dict())
+    run, plain = train(prepared), train(accelerator.prepare(tower()))
+    run.assert_same_as(plain, "unslimmed")
+    assert run.peaks == plain.peaks
+
+
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy], ids=["itself", "copy"])
+def test_unwrapping_takes_off_autocast_and_leaves_the_scope(accelerator, duplicate):
+    model = duplicate(accelerator.prepare(slimmed(tower(), "min")))
+    model = pickle.loads(pickle.dumps(accelerator.unwrap_model(model, keep_fp32_wrapper=False)))
+    assert_exact_and_within(train(model), train(tower()), 0.5)
+
+
+def test_slim_again_after_unwrapping_has_taken_everything_off(accelerator):
+    model = accelerator.unwrap_model(slimmed(accelerator.prepare(tower()), "min"), keep_fp32_wrapper=False)
+    assert_exact_and_within(train(slimmed(model, "min")), train(tower()), 0.5)
+
+
+def test_compiled_prepared_model_is_as_without_us(accelerator):
+    def gradient(mode):
+        model = accelerator.prepare(slimmed(torch.nn.Linear(64, 64), mode))
+        torch.nn.init.constant_(model.weight, 0.3)
+        torch.compile(model, backend="eager", fullgraph=True)(torch.ones(8, 64)).sum().backward()
+        return model.weight.grad
+
+    assert torch.equal(gradient("min"), gradient("plain"))
