@@ -134,7 +134,8 @@ def unslim(model: _ModuleT) -> _ModuleT:
     forward = attributes.get(_ATTRIBUTE)
     if forward is None:
         return model
-    if attributes.get("forward") is forward:
+    is_outermost = attributes.get("forward") is forward
+    if is_outermost:
         del attributes["forward"], attributes[_ATTRIBUTE]
         if forward.replaced is not None:
             attributes["forward"] = forward.replaced
