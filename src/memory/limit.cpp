@@ -1,6 +1,5 @@
 #include "memory/limit.h"
 
-#include <ATen/DeviceAccelerator.h>
 #include <slimgrad/bytes.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 #include <sstream>
 #include <string>
 
+#include "memory/accelerator_meter.h"
 #include "memory/cpu_allocator.h"
 
 namespace slimgrad::detail {
@@ -65,7 +65,7 @@ int64_t host_room(std::optional<int64_t> limit_bytes) {
 }
 
 int64_t accelerator_room(c10::Device device, std::optional<int64_t> limit_bytes) {
-  c10::DeviceAllocator& allocator = *at::getDeviceAllocator(device.type());
+  c10::DeviceAllocator& allocator = counting_allocator(device);
   const auto stats = allocator.getDeviceStats(device.index());
   const auto all_bytes = [&] {
     return static_cast<int64_t>(allocator.getMemoryInfo(device.index()).first) + stats.reserved_bytes[0].current;

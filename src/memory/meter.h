@@ -12,14 +12,15 @@ class PressureListener {
  public:
   virtual ~PressureListener() = default;
 
-  /// Called from inside an allocation of `bytes`, on any thread, before the memory is taken.
+  /// Called on any thread before `bytes` are taken: from inside the allocation, or before the operator that makes it.
   virtual void on_pressure(int64_t bytes) = 0;
 };
 
 /// Counts from its creation until it is destroyed. One thread at a time may call it.
 ///
 /// On the CPU it sees every allocation, except those of threads that have a meter of their own. Freeing what was live
-/// before it began earns no credit. On an accelerator it reads the allocator's statistics whenever it is asked.
+/// before it began earns no credit. On an accelerator it sees the whole process, frees included: see
+/// Note [Room before each operator].
 class Meter {
  public:
   static std::unique_ptr<Meter> start(c10::Device device);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "ops/backends.h"
+
 namespace slimgrad::detail {
 namespace {
 
@@ -67,8 +69,7 @@ Need need_of(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments
   static const auto& rules = *new auto(make_need_rules());  // never destroyed: other threads may outlive statics
   const auto rule = rules.find(op);
   if (rule == rules.end()) return Need::kValues;
-  // Other backends have backward kernels of their own, which may read more.
-  const bool known_kernels = (saved.is_cpu() || saved.is_cuda()) && saved.layout() == at::kStrided;
+  const bool known_kernels = saved.layout() == at::kStrided && has_usual_kernels(saved.device());
   return known_kernels && saved.is_floating_point() ? rule->second(arguments, saved) : Need::kValues;
 }
 

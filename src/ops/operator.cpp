@@ -8,17 +8,18 @@
 #include <mutex>
 
 #include "kernels/geometry.h"
+#include "ops/backends.h"
 
 namespace slimgrad::detail {
 
 bool is_ordinary(const at::Tensor& x) {
   if (!x.defined() || !is_kernel_type(x.scalar_type()) || x.layout() != at::kStrided) return false;
-  if (!x.is_cpu() && !x.is_cuda() && !x.is_xpu()) return false;
   if (x.is_nested() || x.is_neg() || x._is_zerotensor() || at::isTensorSubclassLike(x)) return false;
   // A transform or a tracer must see PyTorch's own operators, even on tensors that it hasn't wrapped.
   constexpr c10::DispatchKeySet kWatchers({c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
                                            c10::DispatchKey::FuncTorchDynamicLayerBackMode, c10::DispatchKey::Tracer});
-  return !c10::impl::tls_local_dispatch_key_set().included_.has_any(kWatchers) && !x._fw_grad(0).defined();
+  if (c10::impl::tls_local_dispatch_key_set().included_.has_any(kWatchers)) return false;
+  return !x._fw_grad(0).defined() && has_usual_kernels(x.device());
 }
 
 bool is_ordinary_and_trained(const at::Tensor& x) {

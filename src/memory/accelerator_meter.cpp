@@ -1,0 +1,250 @@
+#include "memory/accelerator_meter.h"
+
+#include <ATen/Context.h>
+#include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
+#include <slimgrad/bytes.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include "memory/appetite.h"
+#include "torch/observed_call.h"
+#include "torch/placement.h"
+#include "torch/stack.h"
+#include "torch/view.h"
+
+namespace slimgrad::detail {
+namespace {
+
+using AllocatorStat = c10::CachingAllocator::Stat;
+
+// CUDA's allocator gives a request above this size a block up to this much larger, and counts all of it.
+constexpr int64_t kUnsplitBytes = 1_MiB;
+
+AllocatorStat allocated_on(c10::Device device) {
+  return c10::getDeviceAllocator(device.type())->getDeviceStats(device.index()).allocated_bytes[0];
+}
+
+bool keeps_statistics(c10::Device device) {
+  try {
+    allocated_on(device);
+    return true;
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
+/// What may have been live between two readings, beside what they show.
+enum class Between {
+  kOperators,  ///< Only the allocator's own peak can tell. It is the user's to reset, so it tells only when it rises.
+  kKernel,     ///< A workspace: all that was allocated may have been live at once.
+  kTuning,     ///< cuDNN's trials, which take whatever is free and do without it. They don't count.
+};
+
+/// One meter's figures, in the allocator's terms.
+struct Reading {
+  c10::Device device;
+  AllocatorStat last;
+  int64_t start_bytes = last.current;
+  int64_t peak_bytes = last.current;
+  int64_t threshold_bytes = 0;
+  std::weak_ptr<PressureListener> listener;
+
+  void update(const AllocatorStat& now, Between between) {
+    int64_t unseen_bytes = now.peak > last.peak && between != Between::kTuning ? now.peak : 0;
+    if (between == Between::kKernel) {
+      unseen_bytes = std::max(unseen_bytes, std::min(last.current + now.allocated - last.allocated, now.peak));
+    }
+    peak_bytes = std::max({peak_bytes, now.current, unseen_bytes});
+    last = now;
+  }
+};
+
+struct Readings {
+  std::mutex mutex;
+  std::vector<Reading*> all;
+  at::CallbackHandle observer = at::INVALID_CALLBACK_HANDLE;  // while there are any
+};
+
+Readings& readings() {
+  static auto* const instance = new Readings;  // never destroyed: graphs may outlive static objects
+  return *instance;
+}
+
+/// An operator that is running on a metered device.
+struct RunningOperator final : at::ObserverContext {
+  explicit RunningOperator(c10::Device device) : device(device) {}
+
+  [[nodiscard]] int64_t own_bytes(const AllocatorStat& now) const {
+    return std::max<int64_t>(now.allocated - allocated_before - nested_bytes, 0);
+  }
+
+  c10::Device device;
+  RunningOperator* caller = nullptr;
+  size_t call = 0;
+  int64_t expected_bytes = 0;
+  int64_t allocated_before = 0;
+  int64_t nested_bytes = 0;
+  bool tunes = false;
+  bool is_repeated = false;
+  int exceptions = std::uncaught_exceptions();
+};
+
+thread_local RunningOperator* innermost_operator = nullptr;
+
+/// Brings the device's meters up to date, if it has any.
+std::optional<AllocatorStat> read_allocator(c10::Device device) {
+  Between between = innermost_operator == nullptr ? Between::kOperators : Between::kKernel;
+  if (innermost_operator != nullptr && innermost_operator->tunes) between = Between::kTuning;
+  const std::scoped_lock lock(readings().mutex);
+  std::optional<AllocatorStat> now;
+  for (Reading* reading : readings().all) {
+    if (reading->device != device) continue;
+    if (!now) now = allocated_on(device);
+    reading->update(*now, between);
+  }
+  return now;
+}
+
+void ask_for_room(c10::Device device, int64_t bytes) {
+  c10::SmallVector<std::weak_ptr<PressureListener>, 2> listeners;
+  {
+    const std::scoped_lock lock(readings().mutex);
+    for (const Reading* reading : readings().all) {
+      const bool fits = reading->last.current - reading->start_bytes + bytes <= reading->threshold_bytes;
+      if (reading->device == device && !fits) listeners.push_back(reading->listener);
+    }
+  }
+  for (const auto& listener : listeners) {
+    if (const auto alive = listener.lock()) alive->on_pressure(bytes);
+  }
+}
+
+std::optional<c10::Device> accelerator_among(c10::ArrayRef<c10::IValue> arguments) {
+  std::optional<c10::Device> found = requested_accelerator(arguments);
+  for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+    if (!found && !tensor.is_cpu() && is_plain(tensor)) found = tensor.device();
+  });
+  return found;
+}
+
+std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunction& function) {
+  const auto arguments = arguments_of(function);
+  const auto device = accelerator_among(arguments);
+  const auto now = device ? read_allocator(*device) : std::nullopt;
+  if (!now) return nullptr;
+
+  auto running = std::make_unique<RunningOperator>(*device);
+  running->caller = innermost_operator;
+  running->call = hash_of_call(function.name(), arguments);
+  running->allocated_before = now->allocated;
+  if (const auto bytes = remembered_appetite(running->call)) {
+    running->expected_bytes = *bytes;
+  } else {
+    const auto name = function.operator_name();
+    const auto op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
+    if (!op) return nullptr;
+    running->expected_bytes = guess_appetite(*op, arguments, device->type());
+    running->tunes = at::globalContext().benchmarkCuDNN() && name->name.find("convolution") != std::string::npos;
+  }
+
+  // Autocast, dispatch modes and our substitutes make the very call again. It is the inner one that allocates.
+  for (RunningOperator* outer = running->caller; outer != nullptr; outer = outer->caller) {
+    if (outer->call != running->call) continue;
+    outer->is_repeated = true;
+    outer->expected_bytes = 0;
+  }
+  if (int64_t bytes = running->expected_bytes; bytes > 0) {
+    for (const RunningOperator* outer = running->caller; outer != nullptr; outer = outer->caller) {
+      bytes += std::max<int64_t>(outer->expected_bytes - outer->own_bytes(*now), 0);
+    }
+    ask_for_room(*device, bytes > kUnsplitBytes ? bytes + kUnsplitBytes : bytes);
+  }
+  innermost_operator = running.get();
+  return running;
+}
+
+void after_operator(const at::RecordFunction& /*function*/, at::ObserverContext* context) {
+  if (context == nullptr) return;
+  const auto& running = *static_cast<RunningOperator*>(context);
+  const auto leave = c10::make_scope_exit([&] { innermost_operator = running.caller; });
+  const auto now = read_allocator(running.device);
+  if (!now) return;
+  if (running.caller != nullptr && running.caller->device == running.device) {
+    running.caller->nested_bytes += now->allocated - running.allocated_before;
+  }
+  if (running.is_repeated || std::uncaught_exceptions() > running.exceptions) return;
+  remember_appetite(running.call, running.tunes ? running.expected_bytes : running.own_bytes(*now));
+}
+
+class AcceleratorMeter final : public Meter {
+ public:
+  explicit AcceleratorMeter(c10::Device device) : reading_{device, allocated_on(device)} {
+    const std::scoped_lock lock(readings().mutex);
+    readings().all.push_back(&reading_);
+    if (readings().all.size() > 1) return;
+    readings().observer = at::addGlobalCallback(at::RecordFunctionCallback(before_operator, after_operator)
+                                                    .needsInputs(true)
+                                                    .scopes({at::RecordScope::FUNCTION}));
+  }
+
+  ~AcceleratorMeter() override {
+    const std::scoped_lock lock(readings().mutex);
+    std::erase(readings().all, &reading_);
+    if (readings().all.empty()) at::removeCallback(readings().observer);
+  }
+
+  AcceleratorMeter(const AcceleratorMeter&) = delete;
+  AcceleratorMeter& operator=(const AcceleratorMeter&) = delete;
+
+  int64_t live_bytes() override { return read_allocator(reading_.device)->current - reading_.start_bytes; }
+
+  int64_t take_peak_bytes() override {
+    read_allocator(reading_.device);
+    const std::scoped_lock lock(readings().mutex);
+    return std::exchange(reading_.peak_bytes, reading_.last.current) - reading_.start_bytes;
+  }
+
+  bool call_above(int64_t threshold_bytes, std::weak_ptr<PressureListener> listener) override {
+    const std::scoped_lock lock(readings().mutex);
+    reading_.threshold_bytes = threshold_bytes;
+    reading_.listener = std::move(listener);
+    return true;
+  }
+
+ private:
+  Reading reading_;
+};
+
+class BlindMeter final : public Meter {
+ public:
+  explicit BlindMeter(c10::Device device) : device_(device) {}
+
+  int64_t live_bytes() override { return 0; }
+  int64_t take_peak_bytes() override { return 0; }
+
+  bool call_above(int64_t /*threshold_bytes*/, std::weak_ptr<PressureListener> /*listener*/) override {
+    counting_allocator(device_);
+    return false;
+  }
+
+ private:
+  c10::Device device_;
+};
+
+}  // namespace
+
+c10::DeviceAllocator& counting_allocator(c10::Device device) {
+  TORCH_CHECK_NOT_IMPLEMENTED(keeps_statistics(device), "slimgrad: the allocator of ", device,
+                              " keeps no statistics, so no budget or limit can be kept there. Give neither, or use "
+                              "PyTorch's own allocator.");
+  return *c10::getDeviceAllocator(device.type());
+}
+
+std::unique_ptr<Meter> start_accelerator_meter(c10::Device device) {
+  if (!keeps_statistics(device)) return std::make_unique<BlindMeter>(device);
+  return std::make_unique<AcceleratorMeter>(device);
+}
+
+}  // namespace slimgrad::detail

@@ -1,0 +1,52 @@
+#include "torch/placement.h"
+
+#include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "torch/kernel_state.h"
+#include "torch/stack.h"
+#include "torch/view.h"
+
+namespace slimgrad::detail {
+namespace {
+
+// Older releases of PyTorch can't be asked.
+template <typename Backend>
+bool asks_if_capturing(const Backend& backend, const c10::Stream& stream) {
+  if constexpr (requires { backend.isStreamCapturing(stream); }) return backend.isStreamCapturing(stream);
+  return false;
+}
+
+}  // namespace
+
+std::optional<c10::Device> requested_accelerator(c10::ArrayRef<c10::IValue> arguments) {
+  for (const c10::IValue& argument : arguments) {
+    if (!argument.isDevice()) continue;
+    const c10::Device device = argument.toDevice();
+    if (!at::isAccelerator(device.type()) || !c10::impl::hasDeviceGuardImpl(device.type())) return std::nullopt;
+    const auto& backend = *c10::impl::getDeviceGuardImpl(device.type());
+    if (std::max<int>(device.index(), 0) >= backend.deviceCount()) return std::nullopt;  // the operator will say so
+    at::globalContext().lazyInitDevice(device.type());
+    return device.has_index() ? device : backend.getDevice();
+  }
+  return std::nullopt;
+}
+
+c10::Stream current_stream(c10::Device device) {
+  if (device.is_cpu()) return c10::Stream(c10::Stream::DEFAULT, device);
+  return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
+}
+
+bool is_capturing(c10::Device device) {
+  return !device.is_cpu() && asks_if_capturing(*c10::impl::getDeviceGuardImpl(device.type()), current_stream(device));
+}
+
+void record_current_stream(c10::ArrayRef<c10::IValue> arguments, c10::Device device) {
+  const OwnOperatorsGuard own;
+  for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+    if (is_plain(tensor) && tensor.device() == device) tensor.record_stream(current_stream(device));
+  });
+}
+
+}  // namespace slimgrad::detail
