@@ -8,34 +8,36 @@
 #include "checkpoint/fingerprints.h"
 #include "torch/graph.h"
 #include "torch/kernel_state.h"
+#include "torch/placement.h"
 #include "torch/view.h"
 
 namespace slimgrad::detail {
 namespace {
 
+using SharingTensors = std::unordered_map<const void*, std::vector<at::Tensor*>>;
+
 // Replaces tensors that share memory with copies that share theirs. Strides and alignment stay: kernels depend on them.
-void copy_together(const std::vector<at::Tensor*>& tensors) {
-  constexpr int64_t kAlignment = 64;
+void copy_together(const std::vector<at::Tensor*>& tensors, c10::Device device) {
   const OwnOperatorsGuard unseen;
   if (!std::ranges::all_of(tensors,
                            [](const at::Tensor* tensor) { return is_plain(*tensor) && tensor->numel() > 0; })) {
-    for (at::Tensor* tensor : tensors) *tensor = tensor->detach().clone();
+    for (at::Tensor* tensor : tensors) {
+      *tensor = tensor->detach().to(device, tensor->scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+    }
     return;
   }
+  const c10::Storage original = tensors.front()->storage();
+  const int64_t alignment = std::max(telling_alignment(device), telling_alignment(original.device()));
   int64_t begin = std::numeric_limits<int64_t>::max();
   int64_t end = 0;
   for (const at::Tensor* tensor : tensors) {
     const View view(*tensor);
-    begin = std::min(begin, view.begin_byte() / kAlignment * kAlignment);
+    begin = std::min(begin, view.begin_byte() / alignment * alignment);
     end = std::max(end, view.begin_byte() + view.span_bytes());
   }
-  const c10::Storage copy = copy_storage(tensors.front()->storage(), begin, end - begin);
+  const c10::Storage copy = allocate_storage(end - begin, device);
+  flat_view(copy, at::kByte).copy_(flat_view(original, at::kByte).narrow(0, begin, end - begin));
   for (at::Tensor* tensor : tensors) *tensor = View(*tensor).shifted(begin).of(copy);
-}
-
-at::Tensor moved_without_history(const at::Tensor& tensor, c10::Device device) {
-  const OwnOperatorsGuard unseen;
-  return tensor.detach().to(device);
 }
 
 }  // namespace
@@ -56,18 +58,23 @@ void StoredInputs::protect(const at::Tensor& written) {
     input.written = true;
     sharing.push_back(&input.tensor);
   }
-  if (!sharing.empty()) copy_together(sharing);
+  if (!sharing.empty()) copy_together(sharing, written.device());
 }
 
 void StoredInputs::store(bool cpu_offload) {
   std::unordered_set<const void*> counted;
+  SharingTensors leaving;
   for (Input& input : inputs_) {
     input.offloaded = cpu_offload && !input.device.is_cpu() && !input.device.is_meta();
     if (input.offloaded) {
-      input.tensor = moved_without_history(input.tensor, c10::kCPU);
+      leaving[memory_id(input.tensor)].push_back(&input.tensor);
     } else if (is_plain(input.tensor) && counted.insert(memory_id(input.tensor)).second) {
       kept_bytes_ += bytes_of(input.tensor.storage());
     }
+  }
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): the copies are independent
+  for (const auto& [id, sharing] : leaving) copy_together(sharing, c10::kCPU);
+  for (Input& input : inputs_) {
     if (input.tensor.is_inference()) continue;
     input.saved = torch::autograd::SavedVariable(input.tensor, /*is_output=*/false);
     input.tensor.reset();
@@ -76,7 +83,7 @@ void StoredInputs::store(bool cpu_offload) {
 
 std::vector<at::Tensor> StoredInputs::load() const {
   std::vector<at::Tensor> tensors(inputs_.size());
-  std::unordered_map<const void*, std::vector<at::Tensor*>> written;
+  SharingTensors copied;
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const Input& input = inputs_[i];
     TORCH_CHECK(input.written || input.offloaded || input.version.passes(),
@@ -85,11 +92,10 @@ std::vector<at::Tensor> StoredInputs::load() const {
                 std::ranges::find(positions_, i) - positions_.begin(),
                 ", from which the function must run again. Write `x = x + f(x)` for `x += f(x)`, or pass a clone.");
     tensors[i] = input.tensor.defined() ? input.tensor : input.saved.unpack();
-    if (input.offloaded) tensors[i] = moved_without_history(tensors[i], input.device);
-    if (input.written) written[memory_id(tensors[i])].push_back(&tensors[i]);
+    if (input.written || input.offloaded) copied[memory_id(tensors[i])].push_back(&tensors[i]);
   }
   // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): the copies are independent
-  for (const auto& [id, sharing] : written) copy_together(sharing);
+  for (const auto& [id, sharing] : copied) copy_together(sharing, inputs_[sharing.front() - tensors.data()].device);
   for (size_t i = 0; i < inputs_.size(); ++i) {
     if (inputs_[i].requires_grad && (inputs_[i].written || inputs_[i].offloaded)) attach_sink(tensors[i]);
   }

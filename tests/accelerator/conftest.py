@@ -36,7 +36,7 @@ def quick_collections():
 @pytest.fixture(autouse=True)
 def device():
     found = torch.accelerator.current_accelerator(check_available=True)
-    if found is None or found.type != DEVICE_TYPE:
+    if DEVICE_TYPE != backend.NAME and (found is None or found.type != DEVICE_TYPE):
         pytest.skip(f"this machine has no {DEVICE_TYPE} device that torch {torch.__version__} can use")
     torch.manual_seed(0)
     yield torch.device(DEVICE_TYPE, torch.accelerator.current_device_index())
