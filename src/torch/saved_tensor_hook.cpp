@@ -3,6 +3,7 @@
 #include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -34,8 +35,23 @@ class HookingEngine final : public torch::autograd::Engine, public HookStack {
     return native_hooks.empty() ? nullptr : std::make_unique<NativeHooks>(native_hooks.back());
   }
 
+  // PyTorch starts the device threads once a process, for whichever engine runs first.
+  torch::autograd::variable_list execute(const torch::autograd::edge_list& roots,
+                                         const torch::autograd::variable_list& inputs, bool keep_graph,
+                                         bool create_graph, bool accumulate_grad,
+                                         const torch::autograd::edge_list& outputs) override {
+    std::call_once(threads_started_, [this] {
+      initialize_device_threads_pool();
+      if (!thread_pool_shared_) start_device_threads();
+    });
+    return Engine::execute(roots, inputs, keep_graph, create_graph, accumulate_grad, outputs);
+  }
+
   void push(std::shared_ptr<SavedTensorHook> hook) override { native_hooks.push_back(std::move(hook)); }
   void pop() override { native_hooks.pop_back(); }
+
+ private:
+  std::once_flag threads_started_;
 };
 
 HookStack* installed_hook_stack = nullptr;

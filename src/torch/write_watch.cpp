@@ -72,6 +72,14 @@ TORCH_LIBRARY_IMPL(aten, AutogradCUDA, library) {
   library.impl("_has_compatible_shallow_copy_type", may_assign_data);
 }
 
+TORCH_LIBRARY_IMPL(aten, AutogradXPU, library) {
+  library.impl("_has_compatible_shallow_copy_type", may_assign_data);
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
+  library.impl("_has_compatible_shallow_copy_type", may_assign_data);
+}
+
 TORCH_LIBRARY_IMPL(aten, BackendSelect, library) {  // the one key that every call has
   library.impl("_lazy_clone", lazy_clone_unwatched);
   if (kTrapsHoldMemory) library.impl("record_stream", record_stream_unwatched);

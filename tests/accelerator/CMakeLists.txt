@@ -3,3 +3,8 @@ file(GLOB sources CONFIGURE_DEPENDS device/*.cpp)
 add_library(test_accelerator SHARED ${sources})
 target_link_libraries(test_accelerator PUBLIC slimgrad::torch)
 slimgrad_configure(test_accelerator)
+
+add_executable(accelerator_test accelerator_test.cpp)
+target_link_libraries(accelerator_test PRIVATE slimgrad test_accelerator GTest::gtest_main)
+slimgrad_configure(accelerator_test)
+add_test(NAME accelerator COMMAND accelerator_test)
