@@ -216,6 +216,14 @@ TEST(Scope, SurvivesAFailedAllocationAtEveryPointOfBackward) {
   EXPECT_GT(failures, 30);
 }
 
+TEST(ScopeThreads, FilesAreWrittenAndReadBesideTheStep) {
+  const Scope scope({.offload = testing::TempDir(), .verify = true});
+  detail::ScopeState::of(scope).evict_everything();
+  expect_same_tensors(train_three_steps(nullptr).state, train_three_steps(&scope).state);
+  EXPECT_GT(scope.stats().offloaded_bytes, 0);
+  EXPECT_GT(scope.stats().recomputed_bytes, 0);
+}
+
 TEST(ScopeThreads, EachHasAScopeAndBackwardRunsElsewhere) {
   const auto weight = torch::randn({64, 64}, torch::requires_grad());
   const auto work = [&](double shift) {
