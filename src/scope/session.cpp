@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 
+#include "torch/placement.h"
 #include "torch/stack.h"
 
 namespace slimgrad::detail {
@@ -84,23 +85,34 @@ void Session::start_step(c10::Device device) {
   for (const auto& inner : *inner_scopes_) step_->join(inner);
 }
 
-// A step manages one device: the first accelerator that it meets before anything is saved, or else the CPU.
+// A step manages one stream of one device: the first accelerator that it meets, or else the CPU.
 bool Session::prepare_step(c10::ArrayRef<c10::IValue> arguments) {
+  const bool has_left_stream = !step_->is_on_its_stream();
+  // Plain PyTorch would hold a saved tensor until backward, so the program may not have done this.
+  if (has_left_stream) record_current_stream(arguments, step_->device());
+
   bool plain = true;
+  bool has_scalar = false;
   std::optional<c10::Device> device;
   for_each_tensor(arguments, [&](const at::Tensor& tensor) {
     plain = plain && is_plain(tensor);
-    if (!plain || (tensor.is_cpu() && tensor.dim() == 0)) return;  // a scalar goes with any device
-    plain = !device || device == tensor.device();
-    device = tensor.device();
+    if (!plain) return;
+    if (tensor.is_cpu() && tensor.dim() == 0) {  // it goes with any device
+      has_scalar = true;
+    } else {
+      plain = !device || device == tensor.device();
+      device = tensor.device();
+    }
   });
   if (!plain) return false;
   if (step_->is_spent(/*at_entry=*/false)) {
     if (step_->has_saved()) earlier_refusal_ = ++steps_trained_ == 1 ? step_->end_forward() : std::nullopt;
     start_step(step_->device());
   }
-  if (device && !device->is_cpu() && step_->device().is_cpu() && !step_->has_saved()) start_step(*device);
-  return !device || device == step_->device();
+  const c10::Device target = requested_accelerator(arguments).value_or(device.value_or(at::kCPU));
+  const bool moves = step_->device().is_cpu() || (has_left_stream && !step_->has_saved());
+  if (moves && !target.is_cpu() && !is_capturing(target)) start_step(target);
+  return device.value_or(has_scalar ? at::kCPU : target) == step_->device() && step_->is_on_its_stream();
 }
 
 bool Session::try_substitute(const OperatorCall& call, const OperatorInfo& info) {

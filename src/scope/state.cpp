@@ -89,8 +89,9 @@ ScopeStats ScopeState::worst_stats() const {
 void ScopeState::warn_over_budget(int64_t over_bytes) {
   if (has_warned_.exchange(true)) return;
   TORCH_WARN("slimgrad: the step went ", format_bytes(over_bytes),
-             " over its budget, in backward or in code outside the scope. Its gradients are right. Later steps make "
-             "room where they can; stats().over_budget_bytes tells whether they do. This warning is given once.");
+             " over its budget, in backward, in code outside the scope or in a kernel's workspace. Its gradients "
+             "are right. Later steps make room where they can; stats().over_budget_bytes tells whether they do. This "
+             "warning is given once.");
 }
 
 }  // namespace slimgrad::detail

@@ -19,6 +19,7 @@ constexpr int64_t kSavedPerStraggler = 4;
 constexpr int64_t kMostIdleOperators = 4096;
 // Likewise where forwards are dropped without a backward, and one always outlives the start of the next.
 constexpr int64_t kMostDroppedOperators = 32768;
+constexpr int64_t kBytesPerByteBackedOff = 8;
 constexpr auto kLongestWaitForTurn = std::chrono::milliseconds(50);
 
 int64_t largest_bytes(c10::ArrayRef<c10::IValue> values) {
@@ -69,7 +70,9 @@ class Step::Turn {
 };
 
 Step::Step(const std::shared_ptr<ScopeState>& scope, c10::Device device)
-    : device_(device), scopes_{scope}, baselines_(device), match_(scope->history()) {}
+    : device_(device), scopes_{scope}, baselines_(device), match_(scope->history()) {
+  if (!is_capturing(device)) stream_ = current_stream(device);
+}
 
 std::shared_ptr<Step> Step::start(const std::shared_ptr<ScopeState>& scope, c10::Device device) {
   const plan::Goal goal = scope->goal_on(device);
@@ -163,7 +166,7 @@ void Step::watch_pressure() {
   const plan::Goal& goal = tape_->goal();
   if (goal.kind == plan::Goal::Kind::kFree) return;
   const int64_t threshold_bytes = goal.kind == plan::Goal::Kind::kBudget ? goal.budget_bytes : 0;
-  device_calls_back_ = baselines_.meter()->call_above(threshold_bytes, weak_from_this());
+  baselines_.meter()->call_above(threshold_bytes, weak_from_this());
 }
 
 void Step::on_pressure(int64_t bytes) {
@@ -176,9 +179,38 @@ void Step::on_pressure(int64_t bytes) {
   }
 }
 
+// The device had less than the budget, as when its memory is fragmented. Returns whether anything could be freed.
+bool Step::back_off() {
+  const Turn turn(*this);
+  plan::Goal goal = tape_->goal();
+  if (finished_ || goal.kind != plan::Goal::Kind::kBudget) return false;
+  const int64_t live_bytes = baselines_.live_bytes();
+  goal.budget_bytes = std::clamp<int64_t>(live_bytes - live_bytes / kBytesPerByteBackedOff, 1, goal.budget_bytes);
+  has_backed_off_ = true;
+  tape_->scheduler().set_goal(goal);
+  baselines_.meter()->call_above(goal.budget_bytes, weak_from_this());
+  tape_->collect(/*thorough=*/true, /*may_allocate=*/false);
+  tape_->scheduler().make_room(0);
+  return baselines_.live_bytes() < live_bytes;
+}
+
 // Forward.
 
 void Step::record(const OperatorCall& call, const OperatorInfo& info) {
+  const bool has_no_effects =
+      info.work && info.work != Work::kRandom && !info.in_place && info.written_by(call.arguments()).empty();
+  if (device_.is_cpu() || !has_no_effects) return record_once(call, info);
+  for (const torch::jit::Stack before = call.stack;;) {
+    try {
+      return record_once(call, info);
+    } catch (const c10::OutOfMemoryError&) {
+      call.stack = before;
+      if (!back_off()) throw;
+    }
+  }
+}
+
+void Step::record_once(const OperatorCall& call, const OperatorInfo& info) {
   bool needs_gradient = false;
   size_t gradient_flags = 0;
   for_each_tensor(call.arguments(), [&](const at::Tensor& input) {
@@ -194,7 +226,6 @@ void Step::record(const OperatorCall& call, const OperatorInfo& info) {
     baselines_.file(*tape_);
     tape_->collect(/*thorough=*/false, /*may_allocate=*/true);
     note_new_operators(place, 0);
-    if (!device_calls_back_) tape_->scheduler().make_room(2 * largest_bytes(call.arguments()));
     return tape_->prepare(call.op, info, call.arguments());
   }();
 
@@ -291,7 +322,7 @@ bool Step::has_measured_twin() const {
 void Step::judge() {
   forward_is_open_ = false;
   reported_peak_bytes_ = baselines_.peak_bytes();
-  if (tape_->goal().budget_bytes == 0) return;
+  if (tape_->goal().budget_bytes == 0 || has_backed_off_) return;
   // A step that has been through backward isn't refused later, whatever its backward took: training would stop.
   if (match_.is_exact()) return;
   // Forward may go on after a backward, as for a gradient penalty, and then needs more than it seemed to at first.
@@ -309,7 +340,7 @@ std::optional<BudgetError> Step::end_forward() {
   const Turn turn(*this);
   if (forward_is_open_ && !finished_) {
     baselines_.file(*tape_);
-    tape_->collect(/*thorough=*/true, /*may_allocate=*/true);
+    tape_->collect(/*thorough=*/true, /*may_allocate=*/is_on_its_stream());
     tape_->offloads().shed(tape_->offloads().transit_bytes());  // nobody will look for finished copies for a while
     pause();
     judge();
@@ -361,8 +392,6 @@ at::Tensor Step::unpack(SaveId id) {
   if (baselines_.before_backward(*tape_, save.by)) {
     tape_->collect(/*thorough=*/false, /*may_allocate=*/false);
     tape_->sources().retire_unsaved();
-    const plan::Baseline& baseline = tape_->trace().ops[save.by].baseline;
-    if (!device_calls_back_) tape_->scheduler().make_room(baseline.backward_bytes - baseline.waiting_bytes);
   }
   const bool last = !torch::autograd::get_current_graph_task_keep_graph();
   at::Tensor tensor = tape_->saves().unpack(id, last);

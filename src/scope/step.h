@@ -11,6 +11,7 @@
 #include "scope/step_log.h"
 #include "tape/tape.h"
 #include "torch/intercept.h"
+#include "torch/placement.h"
 
 namespace slimgrad::detail {
 
@@ -49,6 +50,8 @@ class Step final : public WriteListener, public PressureListener, public std::en
   /// Freeing a tensor in a turn can run the program's own code, such as a finaliser.
   [[nodiscard]] bool is_own_turn() const { return turn_owner_ == std::this_thread::get_id(); }
   [[nodiscard]] c10::Device device() const { return device_; }
+  /// Nothing orders a replay against other streams, so their operators are left to PyTorch.
+  [[nodiscard]] bool is_on_its_stream() const { return stream_ && current_stream(device_) == stream_; }
   [[nodiscard]] Report report();
 
   // For the saved tensors.
@@ -74,6 +77,8 @@ class Step final : public WriteListener, public PressureListener, public std::en
   void leave_message(Message message);
   void read_messages();
   void watch_pressure();
+  bool back_off();
+  void record_once(const OperatorCall& call, const OperatorInfo& info);
   void commit(Tape::Call& pending, c10::ArrayRef<c10::IValue> results,
               c10::ArrayRef<std::shared_ptr<ScopedTensor>> saved, const Place& place, size_t gradient_flags);
   void note_new_operators(const Place& place, size_t gradient_flags);
@@ -86,6 +91,7 @@ class Step final : public WriteListener, public PressureListener, public std::en
   void finish_in_turn();
 
   const c10::Device device_;
+  std::optional<c10::Stream> stream_;                // none while a graph is captured
   std::vector<std::shared_ptr<ScopeState>> scopes_;  // the outermost first
   std::weak_ptr<WriteListener> as_listener_;
 
@@ -100,7 +106,7 @@ class Step final : public WriteListener, public PressureListener, public std::en
   Match match_;
   std::vector<Signature> signatures_;
   std::vector<Place> places_;
-  bool device_calls_back_ = false;
+  bool has_backed_off_ = false;
 
   std::atomic<int64_t> op_count_ = 0;
   std::atomic<int64_t> saved_bytes_ = 0;

@@ -36,14 +36,21 @@ std::string describe_bottleneck(const Tape& tape, std::span<const Place> places)
   return culprit + " needs " + format_bytes(most_bytes) + " at once";
 }
 
+// On an accelerator the peak can also be over because a kernel took more than was guessed, which happens only once.
+bool forward_fits(const Tape& tape, const Baselines& baselines) {
+  const int64_t budget_bytes = tape.goal().budget_bytes;
+  const auto could_fit = [&](const plan::Op& op) { return op.baseline.forward_bytes <= budget_bytes; };
+  return baselines.peak_bytes() <= budget_bytes ||
+         (!tape.device().is_cpu() && std::ranges::all_of(tape.trace().ops, could_fit));
+}
+
 }  // namespace
 
 std::optional<BudgetError> judge_budget(Tape& tape, const Baselines& baselines, std::span<const Place> places,
                                         bool forward_counts, const ScopeState& scope) {
   const int64_t budget_bytes = tape.goal().budget_bytes;
   baselines.estimate(tape, Baselines::Outlook::kLikely);
-  if ((!forward_counts || baselines.peak_bytes() <= budget_bytes) && tape.scheduler().backward_fits())
-    return std::nullopt;
+  if ((!forward_counts || forward_fits(tape, baselines)) && tape.scheduler().backward_fits()) return std::nullopt;
 
   const std::string bottleneck = describe_bottleneck(tape, places);
   baselines.estimate(tape, Baselines::Outlook::kSafe);

@@ -1,9 +1,10 @@
 #include "tape/sources.h"
 
-#include <c10/core/alignment.h>
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <cstring>
+
+#include "torch/placement.h"
 
 namespace slimgrad::detail {
 namespace {
@@ -16,7 +17,7 @@ constexpr size_t kRecentSources = 8;
 struct Span {
   explicit Span(const at::Tensor& tensor) : view(tensor), bytes(view.span_bytes()) {
     first = static_cast<const char*>(tensor.storage().data()) + view.begin_byte();
-    padding = static_cast<int64_t>(reinterpret_cast<uintptr_t>(first) % c10::gAlignment);
+    padding = static_cast<int64_t>(reinterpret_cast<uintptr_t>(first) % telling_alignment(tensor.device()));
   }
 
   [[nodiscard]] View in_copy() const { return view.shifted(view.begin_byte() - padding); }

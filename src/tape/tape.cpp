@@ -183,6 +183,12 @@ Tape::Outputs Tape::find_outputs(const Call& call, c10::ArrayRef<c10::IValue> re
 std::string_view Tape::find_obstacle(const Call& call, const Outputs& outputs, bool compute_bound) {
   const OperatorInfo& info = call.info;
   if (!info.work || outputs.storages.empty()) return "its operator is not known to repeat bit for bit";
+  if (!device_.is_cpu()) {
+    if (info.name == "cumsum") return "its operator does not repeat bit for bit on an accelerator";
+    if (info.work == Work::kConvolution && at::globalContext().benchmarkCuDNN()) {
+      return "with cudnn.benchmark, backward's thread may choose another algorithm";
+    }
+  }
   const bool drops_out = info.dropout_probability && call.arguments[*info.dropout_probability].toDouble() != 0;
   if (drops_out || (info.work == Work::kRandom && !call.has_private_generator)) {
     return "its operator draws from the global generator";

@@ -2,13 +2,10 @@
 #pragma once
 
 #include <c10/core/Event.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "torch/placement.h"
 
 namespace slimgrad::detail {
-
-inline c10::Stream current_stream(c10::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
 
 /// What is queued on `later` from now on waits for what has been queued on `earlier`.
 inline void order_after(c10::Stream earlier, c10::Stream later) {
