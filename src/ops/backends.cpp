@@ -23,7 +23,7 @@ namespace {
 // Whole numbers on any device, unless a kernel reads the NaNs that stand in for a dropped tensor.
 at::Tensor trial_results(c10::Device device) {
   const auto options = at::device(device).dtype(at::kFloat);
-  const at::Tensor image = at::arange(32, options).view({1, 2, 4, 4});
+  const at::Tensor image = at::arange(32, options).mul(13).remainder(32).view({1, 2, 4, 4});  // maxima in any corner
   const at::Tensor dropped = at::full_like(image, std::numeric_limits<float>::quiet_NaN());
   const at::Tensor ones = at::ones({2}, options);
   const at::Tensor none = at::ones({0}, options);

@@ -49,6 +49,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 TORCH_LIBRARY(testdev, library) {
   library.def("set_capacity", set_capacity);
   library.def("set_unusable", set_unusable);
+  library.def("set_statistics", set_statistics);
   library.def("take_races", take_races);
   library.def("manual_seed", [](int64_t seed) { at::Generator(default_generator()).set_current_seed(seed); });
   library.def("get_rng_state", [] { return default_generator().get_state(); });

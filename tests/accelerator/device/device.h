@@ -20,6 +20,9 @@ int64_t set_capacity(int64_t bytes);
 /// Memory that the device reports as free and yet can't give, as when it is fragmented.
 void set_unusable(int64_t bytes);
 
+/// Whether the allocator answers when asked for statistics, as one that the user plugs in doesn't.
+void set_statistics(bool kept);
+
 /// How often, since the last call, a stream used memory without waiting for the stream that wrote or allocated it.
 int64_t take_races();
 

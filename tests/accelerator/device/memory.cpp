@@ -35,6 +35,7 @@ struct Heap {
   int64_t capacity = int64_t{1} << 32;
   int64_t unusable = 0;
   int64_t races = 0;
+  bool keeps_statistics = true;
 };
 
 Heap& heap() {
@@ -111,6 +112,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*index*/) override {
     const auto lock = lock_device();
+    TORCH_CHECK(heap().keeps_statistics, "This allocator does not support getDeviceStats.");
     return heap().stats;
   }
 
@@ -201,6 +203,11 @@ int64_t set_capacity(int64_t bytes) {
 void set_unusable(int64_t bytes) {
   const auto lock = lock_device();
   heap().unusable = bytes;
+}
+
+void set_statistics(bool kept) {
+  const auto lock = lock_device();
+  heap().keeps_statistics = kept;
 }
 
 int64_t take_races() {
