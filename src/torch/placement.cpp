@@ -33,6 +33,11 @@ std::optional<c10::Device> requested_accelerator(c10::ArrayRef<c10::IValue> argu
   return std::nullopt;
 }
 
+c10::Stream current_stream(c10::Device device) {
+  if (device.is_cpu()) return c10::Stream(c10::Stream::DEFAULT, device);
+  return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
+}
+
 bool is_capturing(c10::Device device) {
   return !device.is_cpu() && asks_if_capturing(*c10::impl::getDeviceGuardImpl(device.type()), current_stream(device));
 }

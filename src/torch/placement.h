@@ -6,12 +6,13 @@
 
 #include <optional>
 
-#include "torch/streams.h"
-
 namespace slimgrad::detail {
 
 /// The accelerator that a factory or a cast is asked for, with its index.
 std::optional<c10::Device> requested_accelerator(c10::ArrayRef<c10::IValue> arguments);
+
+/// The CPU has just one.
+c10::Stream current_stream(c10::Device device);
 
 /// Whether kernels are being recorded into a graph, and not run.
 bool is_capturing(c10::Device device);
