@@ -10,6 +10,7 @@
 #include <slimgrad/modules.h>
 #include <slimgrad/pipes.h>
 #include <slimgrad/precision.h>
+#include <slimgrad/profile.h>
 #include <slimgrad/scope.h>
 #include <slimgrad/skip_init.h>
 #include <slimgrad/steps.h>

@@ -12,6 +12,7 @@ void install_hook_stack();
 void bind_functional(py::module_& parent);
 void install_place_finder(py::module_& module);
 void bind_scope(py::module_& parent);
+void bind_profile(py::module_& parent);
 void bind_checkpoint(py::module_& parent);
 void bind_modules(py::module_& parent);
 

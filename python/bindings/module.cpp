@@ -17,6 +17,7 @@ PYBIND11_MODULE(_C, module) {
   install_hook_stack();
   bind_functional(module);
   bind_scope(module);
+  bind_profile(module);
   bind_checkpoint(module);
   bind_modules(module);
 }

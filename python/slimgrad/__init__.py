@@ -4,6 +4,7 @@ from . import _native  # noqa: F401  (first: it checks the build)
 
 # isort: split
 from . import accumulators, callbacks, device, iterations, nn, steps
+from ._profile import LargestBatch, Profile, largest_batch, profile
 from ._scope import BudgetError, Scope, ScopeStats, empty_cache, keep, paused
 from ._slim import scope_of, slim, unslim
 from .checkpointed_layer import (
@@ -29,7 +30,9 @@ __all__: list[str] = [
     "CheckpointStrategy",
     "CheckpointedLayer",
     "CheckpointedSequential",
+    "LargestBatch",
     "Operation",
+    "Profile",
     "Scope",
     "ScopeStats",
     "Select",
@@ -45,8 +48,10 @@ __all__: list[str] = [
     "is_recomputing",
     "iterations",
     "keep",
+    "largest_batch",
     "nn",
     "paused",
+    "profile",
     "promote_dtype",
     "scope_of",
     "skip_init",

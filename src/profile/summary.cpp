@@ -1,0 +1,151 @@
+#include "profile/summary.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <map>
+#include <ostream>
+
+namespace slimgrad {
+namespace detail {
+namespace {
+
+constexpr size_t kPrintedTotals = 5;
+// Below this share of the peak, activations aren't worth a budget.
+constexpr double kLeastActivationShare = 0.25;
+
+double share_of(int64_t part, int64_t whole) {
+  return static_cast<double>(part) / static_cast<double>(std::max<int64_t>(whole, 1));
+}
+
+std::string format_share(int64_t part, int64_t whole) {
+  return format_fixed(100 * share_of(part, whole), 0) + "%";
+}
+
+std::string time_ratio(const Profile& profile, const Profile::Forecast& forecast) {
+  return format_fixed(forecast.seconds / profile.seconds, 2) + "x";
+}
+
+Profile::Totals totals_by(const Profile& profile, std::string Profile::SavedTensor::* key) {
+  std::map<std::string, int64_t> sums;
+  for (const Profile::SavedTensor& tensor : profile.saved) sums[tensor.*key] += tensor.bytes;
+  Profile::Totals totals(sums.begin(), sums.end());
+  std::ranges::stable_sort(totals, std::greater(), &Profile::Totals::value_type::second);
+  return totals;
+}
+
+TextTable totals_table(const Profile::Totals& totals, const std::string& heading) {
+  int64_t sum = 0;
+  for (const auto& [name, bytes] : totals) sum += bytes;
+  TextTable table{{heading, format_bytes(sum)}};
+  for (const auto& [name, bytes] : totals) {
+    if (table.size() > kPrintedTotals) break;
+    table.push_back({"  " + shown_module(name), format_bytes(bytes), format_share(bytes, sum)});
+  }
+  return table;
+}
+
+}  // namespace
+
+std::string format_fixed(double number, int decimals) {
+  std::array<char, 48> digits{};
+  const auto written = std::to_chars(digits.begin(), digits.end(), number, std::chars_format::fixed, decimals);
+  return written.ec == std::errc() ? std::string(digits.begin(), written.ptr) : "inf";
+}
+
+std::string format_seconds(double seconds) {
+  const double count = seconds < 1 ? 1000 * seconds : seconds;
+  return format_fixed(count, count >= 100 ? 0 : count >= 10 ? 1 : 2) + (seconds < 1 ? " ms" : " s");
+}
+
+std::string_view name_of(Profile::Phase phase) {
+  constexpr std::array kPhases{"forward", "backward", "optimiser step"};
+  return kPhases[static_cast<size_t>(phase)];
+}
+
+std::string shown_module(std::string name) {
+  std::ranges::replace_if(name, [](unsigned char c) { return c < ' ' || c == 0x7f; }, ' ');
+  return name.empty() ? "(no module)" : name;
+}
+
+int64_t total_bytes(const Profile& profile) {
+  return profile.weight_bytes + profile.optimizer_bytes + profile.gradient_bytes + profile.activation_bytes;
+}
+
+std::string headline(const Profile& profile) {
+  return c10::str("The step took ", format_seconds(profile.seconds), profile.has_scope ? " with" : " without",
+                  " slimgrad, and peaked ", format_bytes(profile.peak_bytes), " above its start. The process held ",
+                  format_bytes(profile.resident_bytes), ".");
+}
+
+TextTable split_table(const Profile& profile) {
+  const int64_t total = total_bytes(profile);
+  TextTable table{{c10::str("at the peak (", name_of(profile.peak_phase), ")"), format_bytes(total), ""}};
+  const auto add = [&](const char* name, int64_t bytes) {
+    table.push_back({name, format_bytes(bytes), format_share(bytes, total)});
+  };
+  if (profile.weight_bytes > 0) add("  weights", profile.weight_bytes);
+  if (profile.optimizer_bytes > 0) add("  optimiser state", profile.optimizer_bytes);
+  add("  gradients", profile.gradient_bytes);
+  add(profile.peak_phase == Profile::Phase::kOptimizer ? "  temporaries" : "  activations", profile.activation_bytes);
+  return table;
+}
+
+TextTable forecast_table(const Profile& profile) {
+  TextTable table{{"budget", "predicted peak", "time", "against now"}};
+  for (const Profile::Forecast& forecast : profile.forecasts) {
+    const auto budget = forecast.budget_bytes;
+    table.push_back({!budget ? "none" : (budget == kMinBudget ? "min" : format_bytes(*budget)),
+                     format_bytes(forecast.peak_bytes), format_seconds(forecast.seconds),
+                     time_ratio(profile, forecast)});
+  }
+  return table;
+}
+
+}  // namespace detail
+
+Profile::Totals Profile::saved_by_module() const {
+  return detail::totals_by(*this, &SavedTensor::module);
+}
+
+Profile::Totals Profile::saved_by_operator() const {
+  return detail::totals_by(*this, &SavedTensor::made_by);
+}
+
+std::string Profile::advice() const {
+  using namespace detail;
+  const int64_t total = total_bytes(*this);
+  if (std::ranges::find(timeline, Phase::kBackward, &Moment::phase) == timeline.end()) {
+    return "The step ran no backward, so there is nothing to predict.";
+  }
+  if (peak_phase == Phase::kOptimizer) {
+    return "Activations aren't the problem: the peak lies after backward, in the optimiser step, where no budget can "
+           "lower it. An optimiser with less state or fewer temporaries can.";
+  }
+  if (share_of(activation_bytes, total) < kLeastActivationShare) {
+    return "Activations aren't the problem: " + format_share(total - activation_bytes, total) +
+           " of the peak is weights, gradients and optimiser state, which no budget can shrink. Try fewer trained "
+           "weights, a smaller data type or an optimiser with less state.";
+  }
+  const std::string share = "Activations are " + format_share(activation_bytes, total) + " of the peak. ";
+  if (forecasts.empty()) return share + "No scope saw them being saved, so there is nothing to predict.";
+  return share + "The least that forward and backward can do with is " + format_bytes(forecasts.back().peak_bytes) +
+         ", at " + time_ratio(*this, forecasts.back()) + " the time.";
+}
+
+std::ostream& operator<<(std::ostream& out, const Profile& profile) {
+  using namespace detail;
+  TextTable bytes = split_table(profile);
+  const auto add = [&](const Profile::Totals& totals, const std::string& heading) {
+    if (totals.empty()) return;
+    bytes.emplace_back();
+    std::ranges::copy(totals_table(totals, heading), std::back_inserter(bytes));
+  };
+  add(profile.saved_by_module(), "saved, by module");
+  add(profile.saved_by_operator(), "saved, by operator");
+  out << headline(profile) << "\n\n" << format_table(bytes, "lrr") << "\n\n";
+  if (!profile.forecasts.empty()) out << format_table(forecast_table(profile), "lrrr") << "\n\n";
+  return out << profile.advice();
+}
+
+}  // namespace slimgrad

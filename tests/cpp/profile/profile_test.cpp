@@ -1,0 +1,105 @@
+#include <gtest/gtest.h>
+#include <slimgrad/profile.h>
+#include <torch/nn.h>
+#include <torch/optim.h>
+
+#include "profile/growth.h"
+#include "profile/holdings.h"
+#include "profile/markup.h"
+
+namespace slimgrad {
+namespace {
+
+struct ProfiledNet {
+  ProfiledNet() {
+    torch::manual_seed(0);
+    for (int block = 0; block < 12; ++block) {
+      layers->push_back(torch::nn::Linear(32, 32));
+      layers->push_back(torch::nn::Tanh());
+    }
+  }
+
+  at::Tensor loss(int64_t batch) {
+    const Label label("encoder");
+    return layers->forward(torch::randn({batch, 64, 32})).square().mean();
+  }
+
+  void train(int64_t batch, torch::optim::Optimizer& optimizer) {
+    optimizer.zero_grad();
+    loss(batch).backward();
+    optimizer.step();
+  }
+
+  [[nodiscard]] at::Tensor weights() const { return torch::nn::utils::parameters_to_vector(layers->parameters()); }
+
+  torch::nn::Sequential layers;
+};
+
+TEST(Profile, SplitsThePeakAndTrainsOneStep) {
+  ProfiledNet plain;
+  torch::optim::Adam plain_adam(plain.layers->parameters());
+  plain.train(16, plain_adam);
+
+  ProfiledNet net;
+  torch::optim::Adam adam(net.layers->parameters());
+  const Profile report = profile([&] { net.train(16, adam); }, {.model = net.layers.get(), .optimizer = &adam});
+  EXPECT_TRUE(torch::equal(net.weights(), plain.weights()));
+  EXPECT_EQ(report.weight_bytes, 12 * 33 * 32 * 4);
+  EXPECT_EQ(report.optimizer_bytes, 2 * report.weight_bytes);
+  EXPECT_EQ(report.saved_by_module(), (Profile::Totals{{"encoder", 12 * 128_KiB}}));
+  EXPECT_GT(report.activation_bytes, 12 * 128_KiB);
+
+  std::vector<Profile::Phase> phases;
+  for (const Profile::Moment& moment : report.timeline) {
+    if (phases.empty() || phases.back() != moment.phase) phases.push_back(moment.phase);
+  }
+  using enum Profile::Phase;
+  EXPECT_EQ(phases, (std::vector{kForward, kBackward, kOptimizer}));
+  EXPECT_NE(c10::str(report).find("encoder"), std::string::npos);
+  EXPECT_THROW(report.save_html("/dev/null/page.html"), std::filesystem::filesystem_error);
+}
+
+TEST(Profile, PredictsPeaksWithinFivePercent) {
+  ProfiledNet net;
+  const Profile report = profile([&] { net.loss(16).backward(); });
+  ASSERT_GE(report.forecasts.size(), 3);
+  for (const Profile::Forecast& forecast : report.forecasts) {
+    const Scope scope({.budget_bytes = forecast.budget_bytes});
+    for (int step = 0; step < 2; ++step) scope.run([&] { return net.loss(16); }).backward();
+    EXPECT_LE(20 * std::abs(forecast.peak_bytes - scope.stats().peak_bytes), scope.stats().peak_bytes);
+  }
+}
+
+TEST(Profile, EscapesTextAndAttributes) {
+  using detail::Markup;
+  EXPECT_EQ(Markup::element("p", {{"title", "\"'"}}, "<b>&").source(), "<p title=\"&#34;&#39;\">&#60;b&#62;&#38;</p>");
+}
+
+TEST(LargestBatch, FindsMoreRoomWithAScopeAndLeavesTheModel) {
+  ProfiledNet net;
+  torch::optim::SGD sgd(net.layers->parameters(), 0.1);
+  const at::Tensor before = net.weights();
+  const auto make_step = [&](int64_t batch) { return [&, batch] { net.train(batch, sgd); }; };
+  const LargestBatch found = largest_batch(make_step, detail::residence_on(at::kCPU).now_bytes + 400_MiB);
+  EXPECT_GT(found.plain, 0);
+  EXPECT_GT(found.slim, found.plain);
+  EXPECT_TRUE(torch::equal(net.weights(), before));
+  EXPECT_FALSE(net.layers->parameters()[0].grad().defined());
+  EXPECT_THROW(largest_batch(make_step, -1), c10::ValueError);
+}
+
+TEST(LargestBatch, FollowsEachOperatorsOwnGrowth) {
+  const auto predict = [](int64_t (*second_peak)(int64_t)) {
+    std::vector<detail::Trial> trials;
+    for (const int64_t batch : {2, 4, 8, 16}) {
+      trials.push_back({batch, {{.peak_bytes = 5000}, {.peak_bytes = second_peak(batch)}}});
+    }
+    return detail::predict_peak(trials, 1000);
+  };
+  EXPECT_EQ(predict([](int64_t batch) { return 10 * batch + 7; }), 10'007);
+  EXPECT_EQ(predict([](int64_t batch) { return batch * batch + batch; }), 1'001'000);
+  EXPECT_EQ(predict([](int64_t batch) { return 10 * batch + (batch >= 8 ? 100 : 0); }), 10'100);
+}
+
+}  // namespace
+}  // namespace slimgrad
