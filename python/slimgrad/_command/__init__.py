@@ -1,0 +1,1 @@
+"""What the command `slimgrad` is made of."""

@@ -1,0 +1,56 @@
+"""Finding the models of a script: the outermost modules that it calls in order to train."""
+
+import contextlib
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from .._scope import Scope
+
+
+def _builds_graph(module: nn.Module, arguments: object) -> bool:
+    """Image transforms are modules too, and a checkpoint calls its module again in backward."""
+    if not torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1:
+        return False
+    leaves = itertools.chain(module.parameters(), tree_leaves(arguments))
+    return any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves)
+
+
+@contextlib.contextmanager
+def around_forwards(scope: Scope | None, before: Callable[[nn.Module], None] | None) -> Iterator[None]:
+    """Calls `before(model)` ahead of each such call, and runs the call in `scope`. Says so if there was none."""
+    plain_call = nn.Module.__call__
+    thread = threading.local()
+    has_found_model = False
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal has_found_model
+        if torch.compiler.is_compiling() or vars(thread).get("inside") or not _builds_graph(module, (args, kwargs)):
+            return plain_call(module, *args, **kwargs)
+        has_found_model = True
+        if before is not None:
+            before(module)
+        try:
+            thread.inside = True
+            with scope or contextlib.nullcontext():
+                return plain_call(module, *args, **kwargs)
+        finally:
+            thread.inside = False
+
+    nn.Module.__call__ = call  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        nn.Module.__call__ = plain_call  # type: ignore[method-assign]
+        error = sys.exc_info()[1]
+        has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
+        if not has_found_model and not has_failed:
+            print(
+                "slimgrad: the script trained no torch.nn.Module in this process, so it ran as usual.", file=sys.stderr
+            )
