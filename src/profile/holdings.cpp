@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "memory/accelerator_meter.h"
 #include "torch/view.h"
 
 namespace slimgrad::detail {
@@ -74,7 +75,7 @@ c10::Device device_to_watch(std::optional<c10::Device> asked, c10::ArrayRef<at::
     if (weight.defined() && is_plain(weight)) bytes[weight.device()] += bytes_of(weight);
   }
   if (!bytes.empty()) return std::ranges::max_element(bytes, {}, [](const auto& entry) { return entry.second; })->first;
-  if (accelerator && at::accelerator::deviceCount() > 0 && at::getDeviceAllocator(*accelerator)->initialized()) {
+  if (accelerator && at::accelerator::deviceCount() > 0 && c10::getDeviceAllocator(*accelerator)->initialized()) {
     const c10::Device current(*accelerator, at::accelerator::getDeviceIndex());
     if (residence_on(current).now_bytes > 0) return current;
   }
@@ -83,7 +84,7 @@ c10::Device device_to_watch(std::optional<c10::Device> asked, c10::ArrayRef<at::
 
 Residence residence_on(c10::Device device) {
   if (!device.is_cpu()) {
-    const auto reserved = at::getDeviceAllocator(device.type())->getDeviceStats(device.index()).reserved_bytes[0];
+    const auto reserved = counting_allocator(device).getDeviceStats(device.index()).reserved_bytes[0];
     return {reserved.current, reserved.peak};
   }
   Residence residence;
