@@ -46,7 +46,7 @@ TEST(Profile, SplitsThePeakAndTrainsOneStep) {
   EXPECT_TRUE(torch::equal(net.weights(), plain.weights()));
   EXPECT_EQ(report.weight_bytes, 12 * 33 * 32 * 4);
   EXPECT_EQ(report.optimizer_bytes, 2 * report.weight_bytes);
-  EXPECT_EQ(report.saved_by_module(), (Profile::Totals{{"encoder", 12 * 128_KiB}}));
+  EXPECT_EQ(report.saved_by_module(), (Profile::Totals{{"encoder", 13 * 128_KiB}}));  // the input and each tanh
   EXPECT_GT(report.activation_bytes, 12 * 128_KiB);
 
   std::vector<Profile::Phase> phases;
