@@ -1,6 +1,8 @@
 // The values of a step that have a copy in a store, and the transfers that are under way.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <deque>
 #include <set>
 #include <unordered_map>

@@ -232,7 +232,7 @@ std::string_view Tape::find_obstacle(const Call& call, const Outputs& outputs, b
   return {};
 }
 
-Recipe Tape::write_recipe(const Call& call, Outputs& outputs, std::vector<plan::ValueId>& inputs) {
+Recipe Tape::write_recipe(const Call& call, const Outputs& outputs, std::vector<plan::ValueId>& inputs) {
   if (call.info.work == Work::kAllocation) {
     return [bytes = outputs.records[0].bytes, device = device_](ValueLookup) -> Storages {
       return {allocate_storage(bytes, device)};
@@ -242,7 +242,7 @@ Recipe Tape::write_recipe(const Call& call, Outputs& outputs, std::vector<plan::
     kernel_state_ = std::make_shared<const KernelState>(state);
   }
   RecordedCall recorded(call.op, call.arguments, device_, kernel_state_);
-  recorded.outputs = std::move(outputs.records);
+  recorded.outputs = outputs.records;
   inputs.reserve(call.arguments.size());
   for_each_input(call, [&](const at::Tensor& input, bool is_read) {
     const plan::ValueId value = buffers_.find(storage_of(input));
@@ -329,7 +329,7 @@ plan::OpId Tape::commit(Call& call, c10::ArrayRef<c10::IValue> results, c10::Arr
   }
   if (call.overwritten != plan::kNone) adopt_clone(call, saved, op.baseline);
   const auto id = static_cast<plan::OpId>(trace().ops.size());
-  Outputs outputs = find_outputs(call, results);
+  const Outputs outputs = find_outputs(call, results);
 
   // The inputs that this very operator has had autograd save may be read in place.
   c10::SmallVector<c10::StorageImpl*, 4> saved_inputs;
@@ -360,6 +360,9 @@ plan::OpId Tape::commit(Call& call, c10::ArrayRef<c10::IValue> results, c10::Arr
     const plan::ValueId value = trace().ops[id].outputs[i];
     buffers_.set(outputs.storages[i], value);
     values_[value].blank = call.info.work == Work::kAllocation;
+    const View& view = outputs.records[i].view;
+    values_[value].filled_bytes = i == 0 && call.overwritten != plan::kNone ? values_[call.overwritten].filled_bytes
+                                                                            : view.begin_byte() + view.span_bytes();
     // A recurrent layer's last result is its workspace, whose padding is uninitialised.
     const bool is_workspace = call.info.work == Work::kRecurrent && i + 1 == outputs.storages.size();
     if (verify_ && trace().ops[id].replayable && !values_[value].blank && !is_workspace) {

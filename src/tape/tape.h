@@ -88,7 +88,7 @@ class Tape {
 
   [[nodiscard]] Outputs find_outputs(const Call& call, c10::ArrayRef<c10::IValue> results) const;
   [[nodiscard]] std::string_view find_obstacle(const Call& call, const Outputs& outputs, bool compute_bound);
-  Recipe write_recipe(const Call& call, Outputs& outputs, std::vector<plan::ValueId>& inputs);
+  Recipe write_recipe(const Call& call, const Outputs& outputs, std::vector<plan::ValueId>& inputs);
   SaveId save(const Call& call, const at::Tensor& tensor, plan::OpId by, const at::Tensor& result);
   [[nodiscard]] bool holds_unsaved() const { return goal_.kind != plan::Goal::Kind::kFree; }
   void adopt_clone(Call& call, c10::ArrayRef<Saved*> saved, const plan::Baseline& baseline);

@@ -8,10 +8,10 @@
 namespace slimgrad::detail {
 namespace {
 
-size_t checksum_of(const c10::Storage& storage) {
+size_t checksum_of(const c10::Storage& storage, int64_t most_bytes) {
   const OwnOperatorsGuard own;
-  const at::Tensor bytes = flat_view(storage, at::kByte).cpu();
-  return std::hash<std::string_view>()({static_cast<const char*>(bytes.const_data_ptr()), storage.nbytes()});
+  const at::Tensor bytes = flat_view(storage, at::kByte).slice(0, 0, most_bytes).cpu();
+  return std::hash<std::string_view>()({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
 }
 
 }  // namespace
@@ -43,7 +43,7 @@ plan::OpId Values::add_operator(plan::Op op, Operator how, c10::ArrayRef<c10::St
 }
 
 void Values::remember_checksum(plan::ValueId value, const c10::Storage& storage) {
-  slots_[value].checksum = checksum_of(storage);
+  slots_[value].checksum = checksum_of(storage, slots_[value].filled_bytes);
 }
 
 const c10::Storage& Values::read(plan::ValueId value, plan::OpId by) const {
@@ -73,8 +73,9 @@ void Values::replay(plan::OpId op, bool in_place) {
   });
 
   for (size_t i = 0; i < results.size(); ++i) {
-    const auto& checksum = slots_[edges.outputs[i]].checksum;
-    TORCH_CHECK(!checksum || *checksum == checksum_of(results[i]), "slimgrad: verify=True found that ", name_of(op),
+    const Slot& slot = slots_[edges.outputs[i]];
+    TORCH_CHECK(!slot.checksum || *slot.checksum == checksum_of(results[i], slot.filled_bytes),
+                "slimgrad: verify=True found that ", name_of(op),
                 " gave other bits when it was recomputed. One of its inputs was changed through a raw pointer, or "
                 "its kernel doesn't repeat. Run it under slimgrad.paused(), or slimgrad.keep() its result.");
   }

@@ -28,6 +28,8 @@ class Values final : public plan::Executor {
     bool blank = false;
     /// Replaying it would read a source in the program's own memory, directly or not.
     bool reads_shared = false;
+    /// A kernel that shrinks its result leaves the rest of the storage uninitialised, and out of the checksum.
+    int64_t filled_bytes = std::numeric_limits<int64_t>::max();
     std::optional<size_t> checksum;
     /// For a source that we hold in the program's own memory: what must still be true when a replay reads it.
     int64_t readable_bytes = 0;

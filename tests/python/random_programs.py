@@ -159,9 +159,14 @@ def fails(forward, meddling, mode, **options):
 
 
 def shrink(forward, meddling, mode, **options):
-    """Takes out one instruction after another, for as long as the program still fails."""
+    """Takes out stretches of instructions, and makes them pick later tensors, for as long as the program still fails."""
     while True:
-        smaller = [(forward[:i] + forward[i + 1 :], meddling) for i in range(len(forward))]
+        smaller = [
+            ([*forward[:i], (name, a - 1, b), *forward[i + 1 :]], meddling)
+            for i, (name, a, b) in enumerate(forward)
+            if a > 0
+        ]
+        smaller += [(forward[:i] + forward[i + n :], meddling) for n in (1, 2, 3, 8) for i in range(len(forward))]
         smaller += [(forward, meddling[:i] + meddling[i + 1 :]) for i in range(len(meddling))]
         found = next((candidate for candidate in reversed(smaller) if fails(*candidate, mode, **options)), None)
         if found is None:

@@ -53,6 +53,7 @@ OTHER_ENTRIES = [
     lambda x: F.pixel_shuffle(x, 2),
     lambda x: F.pixel_unshuffle(x, 2),
     lambda x: F.unfold(x, 3),
+    lambda x: F.unfold(x, 2, stride=3).mul_(2),  # smaller than the storage that it is made in
     *(lambda x, m=m: F.interpolate(x[0], 9, mode=m) for m in ("nearest", "linear")),
     *(lambda x, m=m: F.interpolate(x, 9, mode=m) for m in ("nearest", "bilinear", "bicubic")),
     *(lambda x, m=m: F.interpolate(x[None], 9, mode=m) for m in ("nearest", "trilinear")),
@@ -130,7 +131,7 @@ class Tally:
 
     def conclude(self, entries):
         print(f"\n{entries} entries; samples: {dict(self.counts)}; operators replayed: {len(self.replayed)}")
-        assert self.wrong == []
+        assert not self.wrong, "\n".join(self.wrong)
         assert self.counts["exact"] > 10 * (self.counts.total() - self.counts["exact"])
 
 
