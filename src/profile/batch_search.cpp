@@ -16,7 +16,7 @@ namespace {
 // Trials go on until they have reached this size, and this share of the answer.
 constexpr int64_t kLeastLastTrial = 16;
 constexpr int64_t kAnswerPerLastTrial = 64;
-constexpr int64_t kBoundlessBatch = int64_t{1} << 32U;
+constexpr int64_t kBoundlessBatch = uint64_t{1} << 32U;
 
 /// The largest batch that `fits`, or kBoundlessBatch.
 int64_t largest_fitting(c10::function_ref<bool(int64_t)> fits) {

@@ -1,6 +1,7 @@
 // The library on the test accelerator, without Python. See device/device.h.
 #include <gtest/gtest.h>
 #include <slimgrad/slimgrad.h>
+#include <torch/autograd.h>
 
 #include "device/device.h"
 #include "device/memory.h"
@@ -18,7 +19,7 @@ torch::Tensor deep_loss(torch::Tensor x, const torch::Tensor& weight) {
 
 class Accelerator : public testing::Test {
  protected:
-  void SetUp() override { testdev::set_capacity(int64_t{1} << 30U); }
+  void SetUp() override { testdev::set_capacity(slimgrad::parse_bytes("1GiB")); }
 
   template <typename Forward>
   torch::Tensor gradient_of(const Forward& forward) {

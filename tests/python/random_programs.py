@@ -159,7 +159,7 @@ def fails(forward, meddling, mode, **options):
 
 
 def shrink(forward, meddling, mode, **options):
-    """Takes out stretches of instructions, and makes them pick later tensors, for as long as the program still fails."""
+    """Takes out stretches of instructions, and makes them pick later tensors, while the program still fails."""
     while True:
         smaller = [
             ([*forward[:i], (name, a - 1, b), *forward[i + 1 :]], meddling)

@@ -32,7 +32,7 @@ struct Heap {
   std::map<const void*, Block> blocks;
   std::vector<Lingering> lingering;
   c10::CachingDeviceAllocator::DeviceStats stats;
-  int64_t capacity = int64_t{1} << 32;
+  int64_t capacity = uint64_t{1} << 32U;
   int64_t unusable = 0;
   int64_t races = 0;
   bool keeps_statistics = true;
