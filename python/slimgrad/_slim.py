@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -68,6 +69,9 @@ class SlimForward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # A compiled graph decides for itself what to save.
         if torch.compiler.is_compiling():
+            forward = self.replaced is None and type(self.model).forward
+            if isinstance(forward, FunctionType):  # PyTorch 2.11 can't trace its `__get__`
+                return forward(self.model, *args, **kwargs)
             return self.__wrapped__(*args, **kwargs)
         model = self._owner(module_being_called(sys._getframe(1)))
         return _run_in(self.scope, self._forward_of(model), *args, **kwargs)
