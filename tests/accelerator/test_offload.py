@@ -131,9 +131,11 @@ def test_copies_back_are_started_ahead_of_backward(x):
     loss = chain(scope, x)
     offloaded = scope.stats().offloaded_bytes // MIB
     links, started_after = 0, []
-    for event in events_of(loss.backward):
-        links += event.name == "ErfinvBackward0"
-        if event.name == "aten::copy_" and event.input_dtypes[0] == "unsigned char":
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as run:
+        loss.backward()
+    for event in sorted(run.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
+        links += event.name() == "ErfinvBackward0"
+        if event.name() == "aten::copy_" and event.dtypes()[0] == "unsigned char":
             started_after.append(links)
     # The first links are offloaded. Fetched on demand, the first copy would come when backward reaches them.
     assert len(started_after) >= offloaded > 0

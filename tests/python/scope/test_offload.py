@@ -108,7 +108,8 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layout_and_alignment_come_back(tmp_path, layout):
     def describe(tensor):
-        return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.const_data_ptr() % 64
+        address = torch._C._data_address(tensor)  # of the storage; `data_ptr` would count as a write
+        return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), address % 64
 
     x, scope = torch.randn(4, 8, 16, 16, requires_grad=True), scope_for("everything", offload=tmp_path)
     cases = []

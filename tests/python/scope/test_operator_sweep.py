@@ -49,6 +49,7 @@ OTHER_ENTRIES = [
     lambda x: S.batch_norm(x, FROZEN, FROZEN),
     lambda x: torch.scalar_tensor(3),
     lambda x: x.div_(3),
+    lambda x: x.mul_(3),
     lambda x: x.masked_fill_(x > 0, 2),
     lambda x: F.pixel_shuffle(x, 2),
     lambda x: F.pixel_unshuffle(x, 2),

@@ -82,6 +82,7 @@ def test_shallow_copy_runs_as_itself(duplicate):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 def test_traced_model():
     model = Net().body
     traced = slimgrad.slim(torch.jit.trace(model, X), "min")
