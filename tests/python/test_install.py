@@ -118,5 +118,6 @@ def test_pip_installs_a_wheel_that_was_built_from_the_sdist(repository, python, 
 
     pip(python, "install", wheel)
     assert run(python, "main.py", cwd=project) == ALL_IS_WELL
+    assert "doctor" in run(python.with_name("slimgrad"), "--help", cwd=project)
     another_torch = "import torch; torch.__version__ = '2.99.0'; import slimgrad"
     assert "but this is 2.99.0. Rebuild it: pip install" in run(python, "-c", another_torch, fails=True)
