@@ -1,9 +1,11 @@
 import os
+import signal
 
 import pytest
 import torch
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with Ctrl-C ignored
 
 
 def pytest_addoption(parser):

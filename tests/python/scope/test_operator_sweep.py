@@ -136,6 +136,17 @@ class Tally:
         assert self.counts["exact"] > 10 * (self.counts.total() - self.counts["exact"])
 
 
+@contextlib.contextmanager
+def filling_new_memory(on):
+    if on:
+        torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        if on:
+            torch.use_deterministic_algorithms(False)
+
+
 def choose(samples, full, count):
     samples = list(samples if full else itertools.islice(samples, 12))
     return samples if full else random.Random(0).sample(samples, min(count, len(samples)))
@@ -161,7 +172,8 @@ def test_operators(full):
                 in_place = [] if sample.broadcasts_input or not entry.inplace_variant else [entry.inplace_variant]
                 for function in [entry.op, *in_place]:
                     name = f"{entry.name}.{entry.variant_test_name} {dtype} {sample.summary()}"
-                    tally.check(name, lambda d, f=function, a=arguments: sandwich(f, a, d))
+                    with filling_new_memory(entry.name == "linalg.lstsq"):  # its gelsy reads uninitialised pivots
+                        tally.check(name, lambda d, f=function, a=arguments: sandwich(f, a, d))
     for index, function in enumerate(OTHER_ENTRIES):
         arguments = (torch.randn(2, 4, 6, 6),), {}
         tally.check(f"other entry {index}", lambda d, f=function, a=arguments: sandwich(f, a, d))
