@@ -56,7 +56,7 @@ test-gpu:
 # The C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer.
 test-asan: | .venv/build.stamp
 	$(CONFIGURE) -B build/asan -DSLIMGRAD_SANITIZE=address,undefined $(SANITIZED)
-	cmake --build build/asan -j $(JOBS) --target plan_test slimgrad_test
+	cmake --build build/asan -j $(JOBS) --target plan_test slimgrad_test accelerator_test
 	SLIMGRAD_PAGE_POOL=0 ctest --test-dir build/asan -j $(JOBS) --output-on-failure
 
 # The threaded ones under ThreadSanitizer, which can't see the locks inside LibTorch and OpenMP.
