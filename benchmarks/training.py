@@ -6,6 +6,7 @@ It prints a table and draws a plot. Results gather in a folder, so models can be
 import argparse
 import functools
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,10 @@ def measure(name: str, device: str, rounds: int, compile_budgets: list[float]) -
 
     kept = [getattr(torch.ops.aten, operator).default for operator in EXPENSIVE]
     blocks_peak = add("blocks", checkpointed(task))
-    add("selective", checkpointed(task, context_fn=functools.partial(create_selective_checkpoint_contexts, kept)))
+    try:
+        add("selective", checkpointed(task, context_fn=functools.partial(create_selective_checkpoint_contexts, kept)))
+    except RuntimeError as error:  # it refuses a model that writes in place to a result that it kept
+        print(f"{name}: selective checkpointing fails: {error}", file=sys.stderr)
     for budget in (None, blocks_peak, int(task.tight * plain_peak)):
         try:
             add("slimgrad", task.within(slimgrad.Scope(budget)))
@@ -74,8 +78,8 @@ def measure(name: str, device: str, rounds: int, compile_budgets: list[float]) -
 
 def table_row(name: str, results: Results) -> str:
     points = results["points"]
-    chosen = [*points["blocks"], *points["selective"], min(points["compile"], default=None), *points["slimgrad"]]
-    cells = [f"{point[0]:.2f}, {point[1]:.2f}" if point else "" for point in chosen]
+    lowest = [min(points[method], default=None) for method in ("blocks", "selective", "compile")]
+    cells = [f"{point[0]:.2f}, {point[1]:.2f}" if point else "" for point in (*lowest, *points["slimgrad"])]
     plain = f"{results['plain_bytes'] / 2**20:,.0f} MiB, {results['plain_seconds']:.2f} s"
     return f"| {name} | {plain} | {' | '.join(cells)} |"
 
