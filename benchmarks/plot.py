@@ -32,7 +32,7 @@ def draw(results: dict[str, Results], path: Path) -> None:
         for method, (label, style) in STYLES.items():
             curve = sorted(points[method])
             panel.plot([peak for peak, _ in curve], [time for _, time in curve], style, label=label)
-        panel.set(title=name, xlim=(0, 1.1))
+        panel.set(title=name, xlim=(0, 1.2))
         panel.grid(alpha=0.3)
     figure.supxlabel("peak memory / plain's")
     figure.supylabel("time of a step / plain's")
