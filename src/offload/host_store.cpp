@@ -15,7 +15,7 @@
 #include "offload/pinned_pool.h"
 #include "offload/store.h"
 #include "torch/kernel_state.h"
-#include "torch/streams.h"
+#include "torch/placement.h"
 #include "torch/view.h"
 
 namespace slimgrad::detail {

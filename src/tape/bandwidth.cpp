@@ -8,7 +8,7 @@
 
 #include "tape/cost.h"
 #include "torch/kernel_state.h"
-#include "torch/streams.h"
+#include "torch/placement.h"
 #include "torch/view.h"
 
 namespace slimgrad::detail {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
-#include "torch/streams.h"
+#include "torch/placement.h"
 
 namespace slimgrad::detail {
 namespace {

@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
+#include <c10/core/Event.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "torch/kernel_state.h"
@@ -36,6 +37,13 @@ std::optional<c10::Device> requested_accelerator(c10::ArrayRef<c10::IValue> argu
 c10::Stream current_stream(c10::Device device) {
   if (device.is_cpu()) return c10::Stream(c10::Stream::DEFAULT, device);
   return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
+}
+
+void order_after(c10::Stream earlier, c10::Stream later) {
+  if (earlier == later) return;
+  c10::Event event(earlier.device_type());
+  event.record(earlier);
+  event.block(later);
 }
 
 bool is_capturing(c10::Device device) {

@@ -14,6 +14,9 @@ std::optional<c10::Device> requested_accelerator(c10::ArrayRef<c10::IValue> argu
 /// The CPU has just one.
 c10::Stream current_stream(c10::Device device);
 
+/// What is queued on `later` from now on waits for what has been queued on `earlier`.
+void order_after(c10::Stream earlier, c10::Stream later);
+
 /// Whether kernels are being recorded into a graph, and not run.
 bool is_capturing(c10::Device device);
 
