@@ -16,6 +16,20 @@ SLIMGRAD_AVX2 inline __m128i narrow(__m256i v) {
   return _mm_packus_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1));
 }
 
+/// In the sign bit of each of sixteen.
+SLIMGRAD_AVX2 inline __m256i halves_above(__m256i v, int16_t zero, int16_t minus_infinity) {
+  const __m256i negative_nan = _mm256_and_si256(v, _mm256_cmpgt_epi16(v, _mm256_set1_epi16(minus_infinity)));
+  return _mm256_or_si256(_mm256_cmpgt_epi16(v, _mm256_set1_epi16(zero)), negative_nan);
+}
+
+/// See `pack_halves`.
+SLIMGRAD_AVX2 inline uint32_t halves_above(const void* x, int16_t zero, int16_t minus_infinity) {
+  const auto* const registers = static_cast<const __m256i*>(x);
+  const __m256i bytes = _mm256_packs_epi16(halves_above(_mm256_loadu_si256(registers), zero, minus_infinity),
+                                           halves_above(_mm256_loadu_si256(registers + 1), zero, minus_infinity));
+  return _mm256_movemask_epi8(_mm256_permute4x64_epi64(bytes, _MM_SHUFFLE(3, 1, 2, 0)));
+}
+
 /// The types that are computed as floats.
 template <typename T>
 struct Lanes {

@@ -11,6 +11,13 @@
 
 namespace slimgrad::detail::cpu::avx512 {
 
+/// See `pack_halves`.
+SLIMGRAD_AVX512 inline uint32_t halves_above(const void* x, int16_t zero, int16_t minus_infinity) {
+  const __m512i v = _mm512_loadu_si512(x);
+  return _kor_mask32(_mm512_cmpgt_epi16_mask(v, _mm512_set1_epi16(zero)),
+                     _mm512_cmpgt_epu16_mask(v, _mm512_set1_epi16(minus_infinity)));
+}
+
 /// The types that are computed as floats.
 template <typename T>
 struct Lanes {

@@ -5,10 +5,23 @@
 
 #include <ATen/OpMathType.h>
 
+#include <array>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 
 namespace slimgrad::detail::cpu::portable {
+
+/// See `pack_halves`.
+inline uint32_t halves_above(const void* x, int16_t zero, int16_t minus_infinity) {
+  std::array<int16_t, 32> halves{};
+  std::memcpy(halves.data(), x, sizeof halves);
+  uint32_t mask = 0;
+  for (unsigned i = 0; i < halves.size(); ++i) {
+    mask |= static_cast<uint32_t>(halves[i] > zero || (halves[i] < 0 && halves[i] > minus_infinity)) << i;
+  }
+  return mask;
+}
 
 template <typename T>
 struct Lanes {

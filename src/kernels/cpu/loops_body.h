@@ -70,6 +70,23 @@ SLIMGRAD_TARGET void write_bits(Step step, uint8_t* bits, int64_t count) {
   }
 }
 
+// Widening takes longer than reading, so 16-bit floats are compared as integers, a word's worth at a time. Those above
+// zero are positive or NaN, and so are the negative ones above minus infinity.
+template <typename T>
+SLIMGRAD_TARGET void pack_halves(const T* x, uint8_t* bits, int64_t count) {
+  constexpr T kLeastNormal = std::numeric_limits<T>::min();
+  constexpr auto kMinusInfinity = static_cast<int16_t>(std::numeric_limits<T>::infinity().x | 0x8000U);
+  const volatile float denormal = std::numeric_limits<T>::denorm_min();
+  const auto zero = static_cast<int16_t>(denormal > 0 ? 0 : kLeastNormal.x - 1);  // this thread may flush denormals
+  int64_t i = 0;
+#pragma GCC unroll 4
+  for (; i + kWordBits <= count; i += kWordBits) {
+    const Word word = halves_above(x + i, zero, kMinusInfinity);
+    std::memcpy(bits + i / 8, &word, sizeof word);
+  }
+  write_bits<T>(PackStep<T>{x + i}, bits + i / 8, count - i);
+}
+
 template <typename T, typename Step>
 SLIMGRAD_TARGET void read_bits(Step step, const uint8_t* bits, int64_t count) {
   int64_t i = 0;
@@ -103,7 +120,11 @@ SLIMGRAD_TARGET void window_max(const T* x, std::span<const Tap> taps, T* y, uin
 template <typename T>
 Loops<T> make_loops() {
   Loops<T> all{};
-  all.pack_positive = [](const T* x, uint8_t* bits, int64_t count) { write_bits<T>(PackStep<T>{x}, bits, count); };
+  if constexpr (sizeof(T) == 2) {
+    all.pack_positive = pack_halves<T>;
+  } else {
+    all.pack_positive = [](const T* x, uint8_t* bits, int64_t count) { write_bits<T>(PackStep<T>{x}, bits, count); };
+  }
   if constexpr (!std::is_integral_v<T>) {
     all.relu = [](const T* x, T* y, uint8_t* bits, int64_t count) { write_bits<T>(ReluStep<T>{x, y}, bits, count); };
     all.unpack = [](const uint8_t* bits, T value, T* y, int64_t count) {

@@ -95,6 +95,30 @@ TYPED_TEST(SimdLoops, FindWindowMaxima) {
   });
 }
 
+template <typename T>
+void pack_every_half() {
+  const at::Tensor x = torch::arange(-32768, 32768, at::kShort).view(c10::CppTypeToScalarType<T>::value);
+  for (const bool flushes : {true, false}) {
+    at::Context::setFlushDenormal(flushes);
+    at::Tensor expected = torch::empty({x.numel()}, at::kBool);
+    for (int64_t i = 0; i < x.numel(); i += 1024) {  // in pieces that stay on this thread, whose mode it is
+      const at::Tensor piece = x.narrow(0, i, 1024);
+      expected.narrow(0, i, 1024).copy_(at::threshold_backward(torch::ones_like(piece), piece, 0));
+    }
+    for (int level = 0; level <= static_cast<int>(cpu::simd_level()); ++level) {
+      const at::Tensor bits = torch::empty({x.numel() / 8}, at::kByte);
+      cpu::loops<T>(static_cast<cpu::Simd>(level))
+          .pack_positive(x.const_data_ptr<T>(), bits.data_ptr<uint8_t>(), x.numel());
+      EXPECT_TRUE(torch::equal(bits, packed_slowly(expected))) << "level " << level << ", flushes " << flushes;
+    }
+  }
+}
+
+TEST(SimdLoopsOnHalves, PackEveryValueAsReluBackwardReadsIt) {
+  pack_every_half<c10::BFloat16>();
+  pack_every_half<c10::Half>();
+}
+
 TEST(SimdLoopsOnBytes, PackFlags) {
   at_every_level<uint8_t>([](const cpu::Loops<uint8_t>& loops, int64_t count) {
     const at::Tensor flags = torch::rand({count}) < 0.5;
