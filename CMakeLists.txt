@@ -22,9 +22,13 @@ endif()
 
 include(cmake/SlimgradTorch.cmake)
 
+# Recording an operator makes hundreds of small calls, which a shared library would otherwise neither inline nor bind.
+set(SLIMGRAD_DIRECT_CALLS -fno-semantic-interposition -fvisibility-inlines-hidden -fno-plt)
+
 # Gives a target the project's warnings, its private headers and the precompiled PyTorch headers.
 function(slimgrad_configure target)
-  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off -fPIC)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off -fPIC
+                                           ${SLIMGRAD_DIRECT_CALLS})
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF DEFINE_SYMBOL "")  # one set of flags
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/src")
   if(NOT target STREQUAL slimgrad_pch)
@@ -42,7 +46,7 @@ slimgrad_configure(slimgrad_pch)
 file(GLOB plan_sources CONFIGURE_DEPENDS src/plan/*.cpp)
 add_library(slimgrad_plan OBJECT ${plan_sources})
 target_compile_features(slimgrad_plan PUBLIC cxx_std_20)
-target_compile_options(slimgrad_plan PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+target_compile_options(slimgrad_plan PRIVATE -Wall -Wextra -Wno-missing-field-initializers ${SLIMGRAD_DIRECT_CALLS})
 target_include_directories(slimgrad_plan PUBLIC src)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)

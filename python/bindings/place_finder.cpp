@@ -11,6 +11,7 @@ namespace {
 
 // Never destroyed: the interpreter may be gone by then.
 PyObject* module_call_code = nullptr;
+PyObject* known_places = nullptr;
 PyObject* name_of_module = nullptr;
 
 py::object innermost_module_frame() {
@@ -28,14 +29,21 @@ detail::Place find_place() {
   const py::gil_scoped_acquire gil;
   const py::object frame = innermost_module_frame();
   if (!frame) return nullptr;
-  return std::make_shared<const std::string>(py::handle(name_of_module)(frame).cast<std::string>());
+  static const py::handle locals = PyUnicode_InternFromString("f_locals");
+  static const py::handle self = PyUnicode_InternFromString("self");
+  const py::object called = frame.attr(locals)[self];
+  const py::int_ id(reinterpret_cast<uintptr_t>(called.ptr()));
+  auto name = py::reinterpret_borrow<py::object>(PyDict_GetItem(known_places, id.ptr()));
+  if (!name) name = py::handle(name_of_module)(frame);
+  return std::make_shared<const std::string>(name.cast<std::string_view>());
 }
 
 }  // namespace
 
 void install_place_finder(py::module_& module) {
-  module.def("name_modules_by", [](py::object code, py::object name_of) {
+  module.def("name_modules_by", [](py::object code, py::dict known, py::object name_of) {
     module_call_code = code.release().ptr();
+    known_places = known.release().ptr();
     name_of_module = name_of.release().ptr();
     detail::set_place_finder(find_place);
   });

@@ -206,11 +206,10 @@ class AcceleratorMeter final : public Meter {
     return std::exchange(reading_.peak_bytes, reading_.last.current) - reading_.start_bytes;
   }
 
-  bool call_above(int64_t threshold_bytes, std::weak_ptr<PressureListener> listener) override {
+  void call_above(int64_t threshold_bytes, std::weak_ptr<PressureListener> listener) override {
     const std::scoped_lock lock(readings().mutex);
     reading_.threshold_bytes = threshold_bytes;
     reading_.listener = std::move(listener);
-    return true;
   }
 
  private:
@@ -224,9 +223,8 @@ class BlindMeter final : public Meter {
   int64_t live_bytes() override { return 0; }
   int64_t take_peak_bytes() override { return 0; }
 
-  bool call_above(int64_t /*threshold_bytes*/, std::weak_ptr<PressureListener> /*listener*/) override {
+  void call_above(int64_t /*threshold_bytes*/, std::weak_ptr<PressureListener> /*listener*/) override {
     counting_allocator(device_);
-    return false;
   }
 
  private:

@@ -212,11 +212,10 @@ class CpuMeter final : public Meter {
     return account_.peak_bytes.exchange(account_.live_bytes);
   }
 
-  bool call_above(int64_t threshold_bytes, std::weak_ptr<PressureListener> listener) override {
+  void call_above(int64_t threshold_bytes, std::weak_ptr<PressureListener> listener) override {
     const std::scoped_lock lock(allocator_.mutex());
     account_.threshold_bytes = threshold_bytes;
     account_.listener = std::move(listener);
-    return true;
   }
 
  private:

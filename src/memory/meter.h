@@ -32,8 +32,7 @@ class Meter {
   virtual int64_t take_peak_bytes() = 0;
 
   /// Asks to be called before any allocation that would take the live bytes above `threshold_bytes`.
-  /// Returns false if the device can't do that, in which case the caller must make room ahead of time.
-  virtual bool call_above(int64_t threshold_bytes, std::weak_ptr<PressureListener> listener) = 0;
+  virtual void call_above(int64_t threshold_bytes, std::weak_ptr<PressureListener> listener) = 0;
 };
 
 }  // namespace slimgrad::detail

@@ -1,5 +1,6 @@
 #include "scope/history.h"
 
+#include <c10/util/hash.h>
 #include <slimgrad/bytes.h>
 
 #include <algorithm>
@@ -25,6 +26,21 @@ bool merge_baselines(plan::Trace& trace, const plan::Trace& older) {
 }
 
 }  // namespace
+
+Signature Signature::with(const plan::Trace& trace, plan::OpId op, std::string_view name, size_t gradient_flags) const {
+  const auto mix = [](size_t& hash, auto value) {
+    hash = c10::hash_combine(hash * 0x9e3779b97f4a7c15U, static_cast<size_t>(value));
+  };
+  Signature next = *this;
+  mix(next.structure, reinterpret_cast<uintptr_t>(name.data()));
+  for (const plan::ValueId input : trace.ops[op].inputs) mix(next.structure, input);
+  for (const plan::ValueId output : trace.ops[op].outputs) {
+    mix(next.structure, output);
+    mix(next.sizes, trace.values[output].bytes);
+  }
+  mix(next.sizes, next.structure + gradient_flags);
+  return next;
+}
 
 bool Lesson::serves(const plan::Goal& goal) const {
   // A limit gives a slightly different budget at every step.

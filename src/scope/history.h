@@ -4,6 +4,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <string_view>
 #include <vector>
 
 #include "plan/planner.h"
@@ -14,6 +15,10 @@ namespace slimgrad::detail {
 struct Signature {
   size_t structure = 0;  ///< Which operators, reading which values.
   size_t sizes = 0;      ///< That, their sizes, and whether gradients exist yet.
+
+  /// One operator further. `name` is told by its address.
+  [[nodiscard]] Signature with(const plan::Trace& trace, plan::OpId op, std::string_view name,
+                               size_t gradient_flags) const;
 };
 
 /// A finished step with measured baselines. Any thread may call it.

@@ -18,7 +18,8 @@ namespace slimgrad::detail {
 class ScopedTensor;
 class ScopeState;
 
-/// Owned by the tensors that it saved, and by the session while that is entered. Any thread may call it.
+/// Owned by the tensors that it saved, and by the session while that is entered. Any thread may call it. Its life
+/// is in step.cpp, its forward in step_forward.cpp and its backward in step_backward.cpp.
 ///
 /// Note [Taking turns]
 /// One thread at a time works on the tape, and never while the program's own operators run. Destructors, allocations

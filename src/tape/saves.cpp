@@ -10,10 +10,9 @@ namespace slimgrad::detail {
 Saves::Saves(Values& values, Sources& sources, c10::Device device)
     : values_(values), sources_(sources), device_(device) {}
 
-SaveId Saves::add(Save save, const c10::Storage& storage) {
+SaveId Saves::add(Save&& save, const c10::Storage& storage) {
   const auto id = static_cast<SaveId>(saves_.size());
   const plan::ValueId value = std::exchange(save.value, plan::kNone);
-  waiting_count_ += save.waiting ? 1 : 0;
   saves_.push_back(std::move(save));
   if (saves_[id].form == Save::Form::kValue) {
     if (!values_[value].held) values_[value].held = storage;
@@ -42,7 +41,6 @@ void Saves::unbind(Save& save) {
 void Saves::release(SaveId id) {
   Save& save = saves_[id];
   save.waiting = false;
-  --waiting_count_;
   unbind(save);
   if (save.storage != nullptr) sources_.remove_save(save.storage);
   save.whole.reset();

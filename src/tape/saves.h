@@ -49,7 +49,7 @@ class Saves {
   Saves(Values& values, Sources& sources, c10::Device device);
 
   /// `storage` is the tensor's, or null where it has none to speak of.
-  SaveId add(Save save, const c10::Storage& storage);
+  SaveId add(Save&& save, const c10::Storage& storage);
   void release(SaveId id);
 
   /// The tensor, or nothing if it is in the form kAsItIs and the caller holds it. `last` says that nobody will ask
@@ -66,7 +66,6 @@ class Saves {
   void pack(plan::ValueId value);
 
   [[nodiscard]] const std::deque<Save>& all() const { return saves_; }
-  [[nodiscard]] int64_t waiting_count() const { return waiting_count_; }
   [[nodiscard]] int64_t packed_bytes() const { return packed_bytes_; }
 
  private:
@@ -78,7 +77,6 @@ class Saves {
   c10::Device device_;
   std::deque<Save> saves_;
   ska::flat_hash_map<plan::ValueId, c10::SmallVector<SaveId, 2>> by_value_;
-  int64_t waiting_count_ = 0;
   int64_t packed_bytes_ = 0;
 };
 

@@ -241,30 +241,30 @@ Recipe Tape::write_recipe(const Call& call, const Outputs& outputs, std::vector<
   if (const auto state = KernelState::current(device_.type()); !kernel_state_ || state != *kernel_state_) {
     kernel_state_ = std::make_shared<const KernelState>(state);
   }
-  RecordedCall recorded(call.op, call.arguments, device_, kernel_state_);
+  Recipe recipe = RecordedCall(call.op, call.arguments, device_, kernel_state_);
+  RecordedCall& recorded = *recipe.target<RecordedCall>();  // filled in where it stays: views are slow to move
   recorded.outputs = outputs.records;
   inputs.reserve(call.arguments.size());
   for_each_input(call, [&](const at::Tensor& input, bool is_read) {
     const plan::ValueId value = buffers_.find(storage_of(input));
     const bool is_target = value != plan::kNone && value == call.overwritten;
-    TensorArgument argument{View(input), is_read || is_target ? value : plan::kNone};
-    if (is_read && value == plan::kNone) argument = sources_.argument(input, is_weight(call, input));
+    const TensorArgument& argument = recorded.tensors.emplace_back(
+        is_read && value == plan::kNone ? sources_.argument(input, is_weight(call, input))
+                                        : TensorArgument{View(input), is_read || is_target ? value : plan::kNone});
     if (argument.value != plan::kNone) inputs.push_back(argument.value);
-    recorded.tensors.push_back(std::move(argument));
   });
-  if (call.info.name == "native_batch_norm" && recorded.outputs.size() == 3) {
+  if (recorded.outputs.size() == 3 && call.info.name == "native_batch_norm") {
     recorded.statistics = static_cast<plan::ValueId>(trace().values.size()) + 1;
   }
   std::ranges::sort(inputs);
   inputs.erase(std::unique(inputs.begin(), inputs.end()), inputs.end());
-  return recorded;
+  return recipe;
 }
 
 SaveId Tape::save(const Call& call, const at::Tensor& tensor, plan::OpId by, const at::Tensor& result) {
-  Save save{.by = by};
-  if (!is_plain(tensor) || tensor.device() != device_) return saves_.add(std::move(save), {});
+  if (!is_plain(tensor) || tensor.device() != device_) return saves_.add({.by = by}, {});
 
-  save.view = View(tensor);
+  Save save{.by = by, .view = View(tensor)};
   save.need = kept_.count(storage_of(tensor)) > 0 ? Need::kValues : need_of(call.op, call.arguments, tensor);
   save.origin = buffers_.find(storage_of(tensor));
   const bool is_activation = save.origin != plan::kNone || !(tensor.is_view() ? tensor._base() : tensor).is_leaf();

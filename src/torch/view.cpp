@@ -1,6 +1,7 @@
 #include "torch/view.h"
 
 #include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include "torch/kernel_state.h"
 
@@ -10,6 +11,12 @@ namespace {
 at::Tensor tensor_over(c10::Storage storage, at::ScalarType dtype) {
   const c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, at::kStrided, storage.device()));
   return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype));
+}
+
+// Asking the tensor is slow, and only one with tangents of its own or a view can be dual.
+bool is_dual(const at::Tensor& tensor) {
+  const auto* const meta = static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
+  return meta != nullptr && (meta->fw_grad_ || meta->is_view_) && tensor._fw_grad(/*level=*/0).defined();
 }
 
 }  // namespace
@@ -22,7 +29,7 @@ bool is_plain(const at::Tensor& tensor) {
                                                   Key::Conjugate, Key::Negative});
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   return (impl.key_set().raw_repr() & ~kOrdinary.raw_repr()) == 0 && impl.has_storage() && !impl.is_meta() &&
-         !impl.has_symbolic_sizes_strides() && !tensor._fw_grad(/*level=*/0).defined();
+         !impl.has_symbolic_sizes_strides() && !is_dual(tensor);
 }
 
 View::View(const at::Tensor& tensor)

@@ -57,7 +57,7 @@ TEST(Meter, AsksForRoomBeforeAnAllocation) {
   };
   const auto evictor = std::make_shared<Evictor>();
   const auto meter = Meter::start(at::kCPU);
-  ASSERT_TRUE(meter->call_above(1500, evictor));
+  meter->call_above(1500, evictor);
   evictor->held = torch::empty({1000}, torch::kByte);
   const auto fits = torch::empty({500}, torch::kByte);
   EXPECT_TRUE(evictor->held.defined());
