@@ -8,7 +8,8 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from training import Run, Tower, batch, slimmed
+from support import peak_of
+from training import WIDTH, Run, Tower, batch, slimmed
 
 import slimgrad
 
@@ -31,9 +32,15 @@ def tower():
     return Tower()
 
 
-def assert_exact_and_within(run, plain, share):
+def product_workspace():
+    """A CPU without bfloat16 instructions sums a product in a float32 buffer, which no budget can shrink."""
+    x, weight = batch().bfloat16(), torch.ones(WIDTH, 3 * WIDTH).bfloat16()
+    return peak_of(lambda: x @ weight) - (x @ weight).nbytes
+
+
+def assert_exact_and_within(run, plain, share, fixed_bytes=0):
     run.assert_same_as(plain, share)
-    run.assert_within([share * peak for peak in plain.peaks], share)
+    run.assert_within([share * (peak - fixed_bytes) + fixed_bytes for peak in plain.peaks], share)
 
 
 @pytest.mark.filterwarnings("error:slimgrad")
@@ -44,8 +51,9 @@ def test_autocast(cache):
         return train(model, torch.autocast("cpu", torch.bfloat16, cache_enabled=cache)(model.__call__))
 
     plain = run_in("plain")
-    for mode, share in {"free": 0.9, int(0.7 * min(plain.peaks)): 0.7, "min": 0.55}.items():
+    for mode, share in {"free": 0.9, int(0.7 * min(plain.peaks)): 0.7}.items():
         assert_exact_and_within(run_in(mode), plain, share)
+    assert_exact_and_within(run_in("min"), plain, 0.55, product_workspace())
     run_in("everything").assert_same_as(plain, "everything")
 
 
@@ -66,11 +74,12 @@ def prepared(request, accelerator):
 def test_prepared_model(accelerator, prepared):
     plain = accelerator.prepare(tower())
     assert inspect.signature(prepared.forward) == inspect.signature(plain.forward)
-    assert_exact_and_within(train(prepared), train(plain), 0.55)
+    assert_exact_and_within(train(prepared), train(plain), 0.55, product_workspace())
 
 
 def test_copy_of_a_prepared_model_runs_its_own_weights_in_its_own_scope(accelerator, prepared):
-    assert_exact_and_within(train(copy.deepcopy(prepared)), train(accelerator.prepare(tower())), 0.55)
+    plain = train(accelerator.prepare(tower()))
+    assert_exact_and_within(train(copy.deepcopy(prepared)), plain, 0.55, product_workspace())
     assert all(parameter.grad is None for parameter in prepared.parameters())
     assert slimgrad.scope_of(prepared).stats().peak_bytes == 0
 
