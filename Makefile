@@ -19,6 +19,9 @@ CXX_FILES = $(shell find include src python tests examples benchmarks -name '*.h
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python -DSLIMGRAD_DEVELOP=ON
 SANITIZED = -DSLIMGRAD_CUDA=OFF -DCMAKE_UNITY_BUILD_BATCH_SIZE=32
 JOBS ?= $(shell nproc)
+# Each process still runs its kernels on every core, so idle threads must sleep and not spin.
+TEST_JOBS ?= 2
+PYTEST = OMP_WAIT_POLICY=passive SLIMGRAD_BUILD_DIR=$(abspath $(BUILD)) $(BIN)/python -m pytest -q
 
 ifneq ($(and $(wildcard .venv/dev.stamp),$(wildcard $(BUILD)/build.ninja)),)
 ON_GPU = tools/on_gpu.sh "$(BIN)/python" "$(BUILD)" $(JOBS)
@@ -44,11 +47,11 @@ test-cpp: build
 	ctest --test-dir $(BUILD) --output-on-failure
 
 test-python: build .venv/dev.stamp
-	SLIMGRAD_BUILD_DIR=$(abspath $(BUILD)) $(BIN)/python -m pytest -q $(PYTEST_FLAGS)
+	$(PYTEST) -n $(TEST_JOBS) --dist loadfile $(PYTEST_FLAGS)
 
 # A process has one accelerator, so the tests on the host-backed one run in their own.
 test-accelerator: build .venv/dev.stamp
-	SLIMGRAD_BUILD_DIR=$(abspath $(BUILD)) $(BIN)/python -m pytest -q tests/accelerator
+	$(PYTEST) -n $(TEST_JOBS) --dist loadfile tests/accelerator
 
 test-gpu:
 	@SLIMGRAD_TEST_DEVICE=cuda $(ON_GPU) -m pytest -q -rs $(PYTEST_FLAGS) tests/python/test_cuda_kernels.py tests/accelerator
@@ -100,5 +103,5 @@ $(BUILD)/build.ninja: | .venv/build.stamp
 	touch $@
 
 .venv/dev.stamp: requirements-dev.txt | .venv/build.stamp
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -c .venv/torch-version.txt torchvision
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt -c .venv/torch-version.txt torchvision
 	touch $@

@@ -13,7 +13,7 @@ spec = importlib.util.find_spec("torch")
 print(pathlib.Path(spec.origin).parents[1] if spec and spec.origin else "")')
 if [ -z "$torch_site" ]; then
   echo "Installing PyTorch into .venv; this takes a few minutes."
-  .venv/bin/python -m pip install --quiet -r requirements-torch.txt
+  .venv/bin/python -m pip install --quiet --no-compile -r requirements-torch.txt
 elif [ "$torch_site" != "$site" ]; then
   echo "$torch_site" >"$site/slimgrad-torch.pth"
 fi
