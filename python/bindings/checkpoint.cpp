@@ -127,9 +127,7 @@ void bind_checkpoint(py::module_& parent) {
              return state.backward(grad_output);
            }))
       .def("clear", &LayerState::clear)
-      .def("stats", &LayerState::stats)
-      // A copy starts afresh: graphs can't be copied.
-      .def("__reduce__", [](const LayerState&) { return py::make_tuple(py::type::of<LayerState>(), py::tuple()); });
+      .def("stats", &LayerState::stats);
 }
 
 }  // namespace slimgrad::python

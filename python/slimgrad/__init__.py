@@ -7,19 +7,15 @@ from . import accumulators, callbacks, device, iterations, nn, steps
 from ._profile import LargestBatch, Profile, largest_batch, profile
 from ._scope import BudgetError, Scope, ScopeStats, empty_cache, keep, paused
 from ._slim import scope_of, slim, unslim
-from .checkpointed_layer import (
-    CheckpointConfig,
-    CheckpointedLayer,
-    CheckpointedSequential,
-    CheckpointStats,
-    CheckpointStrategy,
-)
-from .checkpointing import checkpoint, checkpoint_sequential, is_recomputing
-from .initialization import skip_init
-from .modules import AutoDeviceModule, get_module_device, get_module_dtype
+from ._C.checkpoint import CheckpointConfig, CheckpointStats, CheckpointStrategy
+from ._checkpointed_layer import CheckpointedLayer, CheckpointedSequential
+from ._checkpointing import checkpoint, checkpoint_sequential, is_recomputing
+from ._initialization import skip_init
+from ._modules import AutoDeviceModule, get_module_device, get_module_dtype
 from .nn import convert_to_memory_saving
-from .pipes import Accumulator, Operation, Select
-from .precision import promote_dtype
+from ._pipes import Accumulator, Operation, Select
+from ._precision import promote_dtype
+from ._exports import adopt_exports as _adopt_exports
 
 __all__: list[str] = [
     "Accumulator",
@@ -59,3 +55,5 @@ __all__: list[str] = [
     "steps",
     "unslim",
 ]
+
+_adopt_exports(globals())

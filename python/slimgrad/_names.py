@@ -12,6 +12,13 @@ _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 # By id, since a module may define equality. An entry goes when its module does. A name that begins with a dot follows
 # that of whichever module makes the call.
 _names: dict[int, tuple["weakref.ref[nn.Module]", str]] = {}
+# Those that stand alone. The extension looks here for every operator, and calls `_name_in` only if it finds none.
+_whole_names: dict[int, str] = {}
+
+
+def _forget(key: int) -> None:
+    _names.pop(key, None)
+    _whole_names.pop(key, None)
 
 
 def name_modules(root: nn.Module, prefix: str = "") -> None:
@@ -20,7 +27,11 @@ def name_modules(root: nn.Module, prefix: str = "") -> None:
         key = id(module)
         if prefix.startswith(".") and module is not root:
             name = name[name.rindex(".") :]
-        _names[key] = weakref.ref(module, lambda _, key=key: _names.pop(key, None)), name  # type: ignore[misc]
+        _names[key] = weakref.ref(module, lambda _, key=key: _forget(key)), name  # type: ignore[misc]
+        if name[:1] in ("", "."):
+            _whole_names.pop(key, None)
+        else:
+            _whole_names[key] = name
 
 
 def _call_frame(frame: FrameType | None) -> FrameType | None:
@@ -58,4 +69,4 @@ def _name_in(frame: FrameType) -> str:
     return _path_in(frame) or type(frame.f_locals["self"]).__name__
 
 
-_C.scope.name_modules_by(_MODULE_CALL, _name_in)
+_C.scope.name_modules_by(_MODULE_CALL, _whole_names, _name_in)

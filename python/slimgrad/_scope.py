@@ -24,8 +24,6 @@ _TensorT = TypeVar("_TensorT", bound=torch.Tensor)
 class BudgetError(torch.OutOfMemoryError):
     """Raised at the end of forward for a budget that can't be met. `needed_bytes` is a budget that works."""
 
-    __module__ = "slimgrad"
-
     def __init__(self, message: str, needed_bytes: int = 0) -> None:
         super().__init__(message)  # one argument, which is what Accelerate's batch-size finder expects
         self.needed_bytes = needed_bytes
@@ -83,8 +81,6 @@ class Scope:
             a budget where that is cheaper than recomputing it.
         verify: Checks each recomputed value against a checksum of the original.
     """
-
-    __module__ = "slimgrad"
 
     def __init__(
         self,

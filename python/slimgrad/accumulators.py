@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ._containers import map_tensors
-from .pipes import Accumulator
+from ._pipes import Accumulator
 
 __all__ = ["List", "Mean", "Sum"]
 

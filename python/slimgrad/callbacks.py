@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from .pipes import Operation
+from ._pipes import Operation
 
 __all__ = ["Log", "Logger"]
 

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ._containers import is_dictionary, map_children, map_packed
 from ._devices import DeviceLike, existing_device, parse_device
-from .pipes import Operation
+from ._pipes import Operation
 
 __all__ = ["CPU", "CUDA", "Device"]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .pipes import Branch, Chain, Producer
+from ._pipes import Branch, Chain, Producer
 
 __all__ = ["Eval", "Iteration", "Train"]
 

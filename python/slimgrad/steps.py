@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .pipes import Producer
+from ._pipes import Producer
 
 __all__ = ["Eval", "Step", "Train"]
 

@@ -103,7 +103,7 @@ def test_a_frozen_layer_keeps_next_to_nothing(name):
 def test_a_layer_has_its_other_name_and_a_stable_pickle(name):
     kind = getattr(slimgrad.nn, name)
     assert getattr(slimgrad.nn, f"MemSave{name}") is kind
-    assert pickle.dumps(kind, protocol=0).startswith(f"cslimgrad.nn.modules\n{name}\n".encode())
+    assert pickle.dumps(kind, protocol=0).startswith(f"cslimgrad.nn\n{name}\n".encode())
     layer = kind(*EXAMPLES[name][0])
     for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert type(twin) is kind and repr(twin) == repr(layer)

@@ -208,13 +208,11 @@ def test_chains_pickle_and_copy():
 @pytest.mark.parametrize(
     ("module", "names"),
     [
-        ("pipes", ["Select", "Chain"]),
         ("device", ["CPU", "CUDA", "Device"]),
         ("accumulators", ["List", "Sum", "Mean"]),
         ("callbacks", ["Logger"]),
         ("steps", ["Train", "Eval"]),
         ("iterations", ["Train", "Eval"]),
-        ("modules", ["AutoDeviceModule"]),
     ],
 )
 def test_the_paths_in_pickles_stay_valid(module, names):

@@ -65,6 +65,8 @@ def examine() -> bool:
     show("torch", f"{torch.__version__}; slimgrad was built for {_C.torch_version}")
     show("Python", platform.python_version())
     show("SIMD", _C.profile.simd_level())
+    has_kernels = torch.ops.slimgrad.has_cuda_kernels()
+    show("CUDA kernels", "built" if has_kernels else "not built, so a GPU uses PyTorch's operators")
     torch.backends.cudnn.deterministic = True  # or plain PyTorch wouldn't repeat itself
     is_well = True
     for device, description in _devices().items():
@@ -74,5 +76,7 @@ def examine() -> bool:
         except RuntimeError as error:
             passed, finding = False, f"FAILED: {error}"
         show("  exactness", finding)
+        if passed and has_kernels and device.type == "cuda":
+            show("  CUDA kernels", "in use" if torch.ops.slimgrad.uses_cuda_kernels(device.index) else "set aside")
         is_well &= passed
     return is_well

@@ -1,8 +1,8 @@
 """Layers and operations that keep less for backward than those of `torch.nn`."""
 
 from . import functional
-from .conversion import convert_to_memory_saving
-from .modules import (
+from ._conversion import convert_to_memory_saving
+from ._layers import (
     BatchNorm1d,
     BatchNorm2d,
     BatchNorm3d,
@@ -32,6 +32,7 @@ from .modules import (
     MemSaveReLU,
     ReLU,
 )
+from .._exports import adopt_exports as _adopt_exports
 
 __all__ = [
     "BatchNorm1d",
@@ -65,3 +66,5 @@ __all__ = [
     "convert_to_memory_saving",
     "functional",
 ]
+
+_adopt_exports(globals())

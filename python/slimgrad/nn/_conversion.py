@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import modules
+from . import _layers
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -35,13 +35,13 @@ def convert_to_memory_saving(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"slimgrad.convert_to_memory_saving: got a {type(model).__name__}. Pass a torch.nn.Module.")
     choices: list[tuple[bool, list[type[torch.nn.Module]]]] = [
-        (conv1d, [modules.Conv1d, modules.ConvTranspose1d]),
-        (conv2d, [modules.Conv2d, modules.ConvTranspose2d]),
-        (conv3d, [modules.Conv3d, modules.ConvTranspose3d]),
-        (batchnorm2d, [modules.BatchNorm1d, modules.BatchNorm2d, modules.BatchNorm3d]),
-        (relu, [modules.ReLU]),
-        (maxpool2d, [modules.MaxPool1d, modules.MaxPool2d, modules.MaxPool3d]),
-        (dropout, [modules.Dropout]),
+        (conv1d, [_layers.Conv1d, _layers.ConvTranspose1d]),
+        (conv2d, [_layers.Conv2d, _layers.ConvTranspose2d]),
+        (conv3d, [_layers.Conv3d, _layers.ConvTranspose3d]),
+        (batchnorm2d, [_layers.BatchNorm1d, _layers.BatchNorm2d, _layers.BatchNorm3d]),
+        (relu, [_layers.ReLU]),
+        (maxpool2d, [_layers.MaxPool1d, _layers.MaxPool2d, _layers.MaxPool3d]),
+        (dropout, [_layers.Dropout]),
     ]
     replacements = {ours.__base__: ours for chosen, group in choices if chosen for ours in group}
 

@@ -8,8 +8,6 @@ import torch
 
 from ._containers import map_arguments, map_tensors
 
-__all__ = ["promote_dtype"]
-
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 

@@ -11,8 +11,6 @@ from torch.overrides import TorchFunctionMode
 
 from . import _C
 
-__all__ = ["skip_init"]
-
 # Note [Skipping torch.nn.init whole]
 # The library's guard skips fills, but some functions of `torch.nn.init` go on to compute from the fill or to draw more
 # numbers. Replacing those functions would affect every thread and miss the names that were imported earlier. So a

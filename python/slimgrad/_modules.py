@@ -8,8 +8,6 @@ import torch
 from ._containers import map_arguments
 from ._devices import DeviceLike, existing_device
 
-__all__ = ["AutoDeviceModule", "get_module_device", "get_module_dtype"]
-
 
 def get_module_device(module: torch.nn.Module) -> torch.device | None:
     """The first device among the module's parameters, then its buffers; `None` if it has neither."""

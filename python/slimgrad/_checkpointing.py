@@ -46,10 +46,7 @@ def checkpoint_sequential(layers: Iterable[Callable[[Any], Any]], segments: int,
 
     Given an `input`, as PyTorch's function of this name is, it returns that function's result.
     """
-    layers = list(layers)
-    bounds = itertools.pairwise(_C.checkpoint.segment_bounds(len(layers), segments))
-    parts = [checkpoint(functools.partial(_apply_in_turn, layers[begin:end])) for begin, end in bounds]
-    chain = functools.partial(_apply_in_turn, parts)
+    chain = _Segmented(tuple(layers), segments)
     return chain if input is None else chain(input)
 
 
@@ -62,6 +59,19 @@ def _apply_in_turn(layers: Iterable[Callable[[Any], Any]], input: Any) -> Any:
     for layer in layers:
         input = layer(input)
     return input
+
+
+class _Segmented:
+    def __init__(self, layers: tuple[Callable[[Any], Any], ...], segments: int) -> None:
+        self._arguments = layers, segments
+        bounds = itertools.pairwise(_C.checkpoint.segment_bounds(len(layers), segments))
+        self._parts = [checkpoint(functools.partial(_apply_in_turn, layers[begin:end])) for begin, end in bounds]
+
+    def __call__(self, input: Any) -> Any:
+        return _apply_in_turn(self._parts, input)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return checkpoint_sequential, self._arguments
 
 
 class _Checkpointed:
@@ -88,7 +98,7 @@ class _Checkpointed:
                 return name
         except (AttributeError, ImportError, ValueError):
             pass
-        return _Checkpointed, (self._function, self._reentrant)
+        return checkpoint, (self._function, self._reentrant)
 
     def __repr__(self) -> str:
         return f"checkpoint({self._function!r}, reentrant={self._reentrant})"

@@ -8,8 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias, TypeVar
 
-__all__ = ["Accumulator", "Branch", "Chain", "Operation", "Producer", "Select"]
-
 _Stage: TypeAlias = Callable[[Any], Any]
 _SomeProducer = TypeVar("_SomeProducer", bound="Producer")
 

@@ -5,10 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._C.checkpoint import CheckpointConfig, CheckpointStats, CheckpointStrategy, LayerState, check_layer_index
+from ._C.checkpoint import CheckpointConfig, CheckpointStats, LayerState, check_layer_index
 from ._rerun import Rerunnable, uncompiled
-
-__all__ = ["CheckpointConfig", "CheckpointStats", "CheckpointStrategy", "CheckpointedLayer", "CheckpointedSequential"]
 
 
 class CheckpointedLayer(nn.Module):
@@ -54,6 +52,13 @@ class CheckpointedLayer(nn.Module):
 
     def get_stats(self) -> CheckpointStats:
         return self._state.stats()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_state"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._state = LayerState()  # a copy starts afresh: graphs can't be copied
 
     def extra_repr(self) -> str:
         return f"layer_idx={self.layer_idx}, checkpointed={self.config.should_checkpoint(self.layer_idx)}"
