@@ -1,3 +1,4 @@
+import pkgutil
 import re
 import runpy
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import slimgrad
 from slimgrad._native import _C
 
 ROOT = Path(__file__).parents[2]
@@ -18,10 +20,25 @@ def test_snippet_runs(name):
     exec(compile(SNIPPETS[name], name, "exec"), {"model": torch.nn.Linear(64, 64), "batch": batch, "data": [batch] * 2})
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\(([\w/.]+)[)#]", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for path, anchor in re.findall(r"\]\(([\w/.]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            assert not anchor or anchor in anchors_of(target), f"{page.name}: {path}#{anchor}"
+
+
+def test_reference_has_every_public_name():
+    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", (ROOT / "docs/reference.md").read_text()))))
+    found = pkgutil.walk_packages(slimgrad.__path__, "slimgrad.")
+    modules = [pkgutil.resolve_name(module.name) for module in found if "._" not in module.name]
+    names = {name.removeprefix("MemSave") for module in (slimgrad, *modules) for name in module.__all__}
+    assert (names | {module.__name__.rpartition(".")[2] for module in modules}) - documented == set()
 
 
 def test_count_of_replayed_operators_is_current():
