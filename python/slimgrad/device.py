@@ -18,7 +18,19 @@ __all__ = ["CPU", "CUDA", "Device"]
 _RANKS = {torch.channels_last: 4, torch.channels_last_3d: 5}
 
 
-class CPU(Operation):
+class _WithFormat(Operation):
+    """Stores its memory format by name, since one doesn't pickle under the protocol that `torch.save` uses."""
+
+    memory_format: torch.memory_format
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "memory_format": str(self.memory_format).removeprefix("torch.")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, memory_format=getattr(torch, state["memory_format"]))
+
+
+class CPU(_WithFormat):
     """Casts to the CPU. The copy is complete on return."""
 
     def __init__(self, memory_format: torch.memory_format = torch.preserve_format) -> None:
@@ -28,7 +40,7 @@ class CPU(Operation):
         return _Cast(torch.device("cpu"), memory_format=self.memory_format)(data)
 
 
-class CUDA(Operation):
+class CUDA(_WithFormat):
     """Casts to a CUDA device: the current one, if `device` is `None` or a negative index."""
 
     def __init__(

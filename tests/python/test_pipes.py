@@ -198,6 +198,12 @@ def test_wrong_devices_are_named():
         device.CUDA("cpu")
 
 
+@pytest.mark.parametrize("cast", [device.CPU, device.CUDA])
+def test_a_cast_keeps_its_memory_format_under_the_protocol_of_torch_save(cast):
+    pickled = pickle.dumps(cast(memory_format=torch.channels_last), torch.serialization.DEFAULT_PROTOCOL)
+    assert vars(pickle.loads(pickled)) == vars(cast(memory_format=torch.channels_last))
+
+
 def test_chains_pickle_and_copy():
     chain = Select(x=0) ** device.CPU(torch.channels_last) ** device.Device("meta") ** callbacks.Logger("x")
     for twin in (copy.deepcopy(chain), pickle.loads(pickle.dumps(chain))):
