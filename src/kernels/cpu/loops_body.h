@@ -1,7 +1,7 @@
 // The loops of loops.h, written once. loops.cpp includes this in the namespace of each instruction set, with
 // SLIMGRAD_TARGET as its attribute: a template parameter can't carry one. See Note [Lanes].
 
-// A step does one register's worth of work, at element `i`.
+// A step does one register's worth of work, at element `i`. It reads its `x` and writes its `y`.
 
 template <typename T>
 struct PackStep {
@@ -55,10 +55,25 @@ struct MultiplyStep {
   }
 };
 
+// Some Xeons don't keep up with a stream of loads beside one of stores. A step with only one needs no help.
+template <typename T, typename Step>
+SLIMGRAD_TARGET void prefetch_after(const Step& step, int64_t i, int64_t count) {
+  constexpr int64_t kLine = 64 / sizeof(T);
+  constexpr int64_t kAhead = 16 * kLine;
+  if constexpr (requires { step.x == step.y; }) {
+    if (i + kAhead + kWordBits > count) return;
+    for (int64_t j = kAhead; j < kAhead + kWordBits; j += kLine) {
+      __builtin_prefetch(step.x + i + j);
+      __builtin_prefetch(step.y + i + j);
+    }
+  }
+}
+
 template <typename T, typename Step>
 SLIMGRAD_TARGET void write_bits(Step step, uint8_t* bits, int64_t count) {
   int64_t i = 0;
   for (; i + kWordBits <= count; i += kWordBits) {
+    prefetch_after<T>(step, i, count);
     Word word = 0;
 #pragma GCC unroll 8
     for (unsigned j = 0; j < kWordBits; j += Lanes<T>::kWidth) word |= step.template run<Lanes<T>>(i + j) << j;
@@ -91,6 +106,7 @@ template <typename T, typename Step>
 SLIMGRAD_TARGET void read_bits(Step step, const uint8_t* bits, int64_t count) {
   int64_t i = 0;
   for (; i + kWordBits <= count; i += kWordBits) {
+    prefetch_after<T>(step, i, count);
     Word word = 0;
     std::memcpy(&word, bits + i / 8, sizeof word);
 #pragma GCC unroll 8
