@@ -4,18 +4,18 @@ from . import _native  # noqa: F401  (first: it checks the build)
 
 # isort: split
 from . import accumulators, callbacks, device, iterations, nn, steps
-from ._profile import LargestBatch, Profile, largest_batch, profile
-from ._scope import BudgetError, Scope, ScopeStats, empty_cache, keep, paused
-from ._slim import scope_of, slim, unslim
 from ._C.checkpoint import CheckpointConfig, CheckpointStats, CheckpointStrategy
 from ._checkpointed_layer import CheckpointedLayer, CheckpointedSequential
 from ._checkpointing import checkpoint, checkpoint_sequential, is_recomputing
+from ._exports import adopt_exports as _adopt_exports
 from ._initialization import skip_init
 from ._modules import AutoDeviceModule, get_module_device, get_module_dtype
-from .nn import convert_to_memory_saving
 from ._pipes import Accumulator, Operation, Select
 from ._precision import promote_dtype
-from ._exports import adopt_exports as _adopt_exports
+from ._profile import LargestBatch, Profile, largest_batch, profile
+from ._scope import BudgetError, Scope, ScopeStats, empty_cache, keep, paused
+from ._slim import scope_of, slim, unslim
+from .nn import convert_to_memory_saving
 
 __all__: list[str] = [
     "Accumulator",

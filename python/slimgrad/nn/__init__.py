@@ -1,5 +1,6 @@
 """Layers and operations that keep less for backward than those of `torch.nn`."""
 
+from .._exports import adopt_exports as _adopt_exports
 from . import functional
 from ._conversion import convert_to_memory_saving
 from ._layers import (
@@ -32,7 +33,6 @@ from ._layers import (
     MemSaveReLU,
     ReLU,
 )
-from .._exports import adopt_exports as _adopt_exports
 
 __all__ = [
     "BatchNorm1d",
