@@ -23,8 +23,29 @@ class NativeHooks final : public torch::autograd::SavedVariableHooks {
   std::shared_ptr<SavedTensor> saved_;
 };
 
+// PyTorch starts the device threads once a process, for whichever engine runs first. The parameters of `execute` are
+// deduced, since they differ between its versions.
+template <typename Execute = decltype(&torch::autograd::Engine::execute)>
+class SecondEngine;
+
+template <typename... Parameters>
+class SecondEngine<torch::autograd::variable_list (torch::autograd::Engine::*)(Parameters...)>
+    : public torch::autograd::Engine {
+ public:
+  torch::autograd::variable_list execute(Parameters... arguments) override {
+    std::call_once(threads_started_, [this] {
+      initialize_device_threads_pool();
+      if (!thread_pool_shared_) start_device_threads();
+    });
+    return Engine::execute(arguments...);
+  }
+
+ private:
+  std::once_flag threads_started_;
+};
+
 // PyTorch's own stack holds Python objects. Without Python, the engine is the only place that autograd asks.
-class HookingEngine final : public torch::autograd::Engine, public HookStack {
+class HookingEngine final : public SecondEngine<>, public HookStack {
  public:
   static HookingEngine& instance() {
     static auto* const engine = new HookingEngine;  // never destroyed: graphs may outlive static objects
@@ -35,23 +56,8 @@ class HookingEngine final : public torch::autograd::Engine, public HookStack {
     return native_hooks.empty() ? nullptr : std::make_unique<NativeHooks>(native_hooks.back());
   }
 
-  // PyTorch starts the device threads once a process, for whichever engine runs first.
-  torch::autograd::variable_list execute(const torch::autograd::edge_list& roots,
-                                         const torch::autograd::variable_list& inputs, bool keep_graph,
-                                         bool create_graph, bool accumulate_grad,
-                                         const torch::autograd::edge_list& outputs) override {
-    std::call_once(threads_started_, [this] {
-      initialize_device_threads_pool();
-      if (!thread_pool_shared_) start_device_threads();
-    });
-    return Engine::execute(roots, inputs, keep_graph, create_graph, accumulate_grad, outputs);
-  }
-
   void push(std::shared_ptr<SavedTensorHook> hook) override { native_hooks.push_back(std::move(hook)); }
   void pop() override { native_hooks.pop_back(); }
-
- private:
-  std::once_flag threads_started_;
 };
 
 HookStack* installed_hook_stack = nullptr;
