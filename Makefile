@@ -13,7 +13,7 @@ BUILD ?= build/release
 DEVICE ?= cpu
 CMAKE_FLAGS ?=
 BIN := $(CURDIR)/.venv/bin
-export PATH := $(BIN):$(PATH)
+export PATH := $(BIN):$(CURDIR)/.venv/borrowed:$(PATH)
 
 CXX_FILES = $(shell find include src python tests examples benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python -DSLIMGRAD_DEVELOP=ON

@@ -16,6 +16,12 @@ if [ -z "$torch_site" ]; then
   .venv/bin/python -m pip install --quiet --no-compile -r requirements-torch.txt
 elif [ "$torch_site" != "$site" ]; then
   echo "$torch_site" >"$site/slimgrad-torch.pth"
+  # pip won't install again what that interpreter has, so its programs are borrowed as well.
+  scripts=$("$python" -c 'import sysconfig; print(sysconfig.get_path("scripts"))')
+  mkdir -p .venv/borrowed
+  for tool in cmake ctest ninja clang-format clang-tidy ruff mypy; do
+    [ ! -x "$scripts/$tool" ] || ln -sf "$scripts/$tool" .venv/borrowed/
+  done
 fi
 .venv/bin/python -m pip install --quiet -r requirements-build.txt
 
