@@ -15,9 +15,15 @@ from . import _C
 # The library's guard skips fills, but some functions of `torch.nn.init` go on to compute from the fill or to draw more
 # numbers. Replacing those functions would affect every thread and miss the names that were imported earlier. So a
 # function mode stops each at its first call: a few hand themselves to the mode, the long ones return early if told
-# that their tensor is on the meta device, and the rest make a single fill.
+# that their tensor is on the meta device, and the rest make a single fill. In PyTorch 2.11 the long ones don't ask,
+# so they are given an empty tensor to measure and to work on.
 _IS_META = torch.Tensor.is_meta.__get__  # type: ignore[attr-defined]
 _FILLS = (torch.Tensor.fill_, torch.Tensor.normal_, torch.Tensor.uniform_, torch.Tensor.zero_, torch.eye)
+_LONG_ONES = ("_no_grad_trunc_normal_", "dirac_", "orthogonal_", "sparse_")
+_THEIR_WORK = (
+    torch.Tensor.numel, torch.Tensor.size, torch.Tensor.shape.__get__,  # type: ignore[attr-defined]
+    torch.Tensor.erfinv_, torch.Tensor.mul_, torch.Tensor.add_, torch.Tensor.clamp_,
+)  # fmt: skip
 
 
 class _Guards(threading.local):
@@ -55,8 +61,10 @@ class skip_init(TorchFunctionMode, contextlib.ContextDecorator):
                 return target
         elif func == _IS_META or func in _FILLS:
             target = kwargs.get("out") if func is torch.eye else args[0]
-            if _is_weight(target) and _called_by_init():
+            if _is_weight(target) and _calling_init() is not None:
                 return True if func == _IS_META else target
+        elif func in _THEIR_WORK and _is_weight(args[0]) and _calling_init() in _LONG_ONES:
+            args = (torch.empty([0] * args[0].dim()), *args[1:])
         return func(*args, **kwargs)
 
 
@@ -66,8 +74,9 @@ def _is_weight(tensor: Any) -> bool:
     )
 
 
-def _called_by_init() -> bool:
+def _calling_init() -> str | None:
+    """The name of the innermost function of `torch.nn.init` that is running."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals is not vars(torch.nn.init):
         frame = frame.f_back  # other modes may lie between
-    return frame is not None
+    return None if frame is None else frame.f_code.co_name
