@@ -101,7 +101,15 @@ TEST(PagePool, KeepsBlocksApartAndHoldsNoMoreThanWasLiveAtOnce) {
 class FakeRoot : public testing::Test {
  protected:
   void SetUp() override { write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n"); }
-  void TearDown() override { std::filesystem::remove_all(root); }
+  void TearDown() override { remove_tree(root); }
+
+  // PyTorch 2.11's libtorch.so exports a std::filesystem::remove_all of its own, which crashes.
+  static void remove_tree(const std::filesystem::path& path) {
+    if (std::filesystem::is_directory(path)) {
+      for (const auto& entry : std::filesystem::directory_iterator(path)) remove_tree(entry.path());
+    }
+    std::filesystem::remove(path);
+  }
 
   void write(const std::string& path, const std::string& content) const {
     std::filesystem::create_directories((root / path).parent_path());

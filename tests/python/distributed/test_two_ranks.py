@@ -1,6 +1,7 @@
 """DDP and FSDP2 train to the same bits in less memory, on each of two ranks with batches of its own."""
 
 import datetime
+import inspect
 import functools
 import runpy
 from pathlib import Path
@@ -203,7 +204,8 @@ TOO_MANY_ROWS = 2048
 @on_two_ranks
 def test_rank_that_skips_a_batch_alone_falls_out_of_step():
     group = dist.new_group()
-    model = ddp(BUDGET, process_group=group, forward_sync_buffers=False)
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    model = ddp(BUDGET, process_group=group, **{"forward_sync_buffers" if renamed else "broadcast_buffers": False})
     if dist.get_rank() == 1:
         with pytest.raises(slimgrad.BudgetError):
             model(batch(TOO_MANY_ROWS))
