@@ -47,7 +47,7 @@ test-cpp: build
 	ctest --test-dir $(BUILD) --output-on-failure
 
 test-python: build .venv/dev.stamp
-	$(PYTEST) -n $(TEST_JOBS) --dist loadfile $(PYTEST_FLAGS)
+	$(PYTEST) -n $(TEST_JOBS) --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 # A process has one accelerator, so the tests on the host-backed one run in their own.
 test-accelerator: build .venv/dev.stamp
