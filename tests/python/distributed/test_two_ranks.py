@@ -1,8 +1,8 @@
 """DDP and FSDP2 train to the same bits in less memory, on each of two ranks with batches of its own."""
 
 import datetime
-import inspect
 import functools
+import inspect
 import runpy
 from pathlib import Path
 
