@@ -241,14 +241,16 @@ def test_the_accelerator_is_managed_after_layers_on_the_cpu(device, scale):
 
 
 def test_a_workspace_beyond_any_guess_overshoots_only_once(device, scale):
-    @torch.library.custom_op("slimgrad_test::hungry", mutates_args=(), device_types=device.type)
-    def hungry(x: torch.Tensor) -> torch.Tensor:
+    torch.library.define("slimgrad_test::hungry", "(Tensor x) -> Tensor")  # dispatched as an extension's operator is
+
+    @torch.library.impl("slimgrad_test::hungry", device.type)
+    def kernel(x):
         torch.UntypedStorage(6 * x.nbytes, device=x.device)
         return x.clone()
 
-    hungry.register_autograd(lambda _, gradient: gradient)
+    torch.library.register_autograd("slimgrad_test::hungry", lambda _, gradient: gradient)
     training = Training(perceptron, device, scale)
-    training.model.register_forward_hook(lambda module, inputs, result: hungry(result))
+    training.model.register_forward_hook(lambda module, inputs, result: torch.ops.slimgrad_test.hungry(result))
     budget = int(0.7 * training.plain_bytes)
     scope = slimgrad.Scope(budget)
     with pytest.warns(UserWarning, match="over its budget"):
