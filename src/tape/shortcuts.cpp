@@ -1,5 +1,6 @@
 #include "tape/shortcuts.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/native_batch_norm.h>
 #include <ATen/ops/ones_like.h>

@@ -32,11 +32,16 @@ def test_planted_fault_is_caught(fault, full, tmp_path):
     if not full:
         pytest.skip("compiles a faulty copy of a source file; run `make test-full`")
 
-    # Loaded first, the faulty file's functions take the place of the library's.
-    (tmp_path / "fault.cpp").write_text(source.replace(right, wrong))
+    # Loaded first, the faulty file's functions take the place of the library's. Files that were compiled in one batch
+    # call each other directly, so its neighbours from that batch come with it.
+    build = Path(os.environ["SLIMGRAD_BUILD_DIR"])
+    batches = (file.read_text() for file in build.glob("CMakeFiles/slimgrad.dir/Unity/*.cxx"))
+    (batch,) = (text for text in batches if path in text)
+    neighbours = [line for line in batch.splitlines() if str(Path(path).parent) in line and path not in line]
+    (tmp_path / "fault.cpp").write_text("\n".join([source.replace(right, wrong), *neighbours]))
     headers = Path(torch.__file__).parent / "include"
-    build = os.environ["SLIMGRAD_BUILD_DIR"]
     flags = ["-std=c++20", "-shared", "-fPIC", f"-I{ROOT}/src", f"-I{ROOT}/include", f"-isystem{headers}"]
+    flags.append(f"-isystem{headers}/torch/csrc/api/include")
     libraries = [f"-L{build}", "-lslimgrad", f"-Wl,-rpath,{build}"]
     subprocess.run(["c++", *flags, "fault.cpp", "-o", "fault.so", *libraries], cwd=tmp_path, check=True)
     script = f"""
@@ -46,7 +51,9 @@ import random_programs
 forward, meddling, mode = random_programs.first_failure(range(400))
 print(len(forward + meddling), forward, meddling, mode)
 """
-    run = subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests/python", capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, "-Wignore", "-c", script], cwd=ROOT / "tests/python", capture_output=True, text=True
+    )
     print(run.stdout)
     assert run.returncode == 0, run.stderr
     assert int(run.stdout.split()[0]) <= 12, "the failing program should have shrunk"
