@@ -1,4 +1,7 @@
-"""Models that earlier releases pickled. To add this release's: python tests/python/stored/test_stored.py"""
+"""Models that earlier releases pickled.
+
+To add this release's: PYTHONPATH=tests/python python tests/python/stored/test_stored.py
+"""
 
 import io
 import pickletools
@@ -7,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from stored_step import Score
 from torch import nn
 
 import slimgrad
@@ -27,6 +31,13 @@ def model_with_everything():
         slimgrad.checkpoint(model[2], reentrant=True),
         slimgrad.checkpoint_sequential([model[2], torch.sin], 2),
         slimgrad.device.CPU() ** slimgrad.device.Device(torch.float64),
+    ]
+    step = Score(torch.sum, "cpu") ** slimgrad.Select(score=0) ** slimgrad.accumulators.Mean()
+    step **= slimgrad.callbacks.Logger("mean", "WARNING")
+    model.validation = slimgrad.iterations.Eval(step, nn.ReLU(), torch.arange(6.0).view(3, 2))
+    model.branches = [
+        model.validation ** slimgrad.Select(score=0) ** accumulator()
+        for accumulator in (slimgrad.accumulators.List, slimgrad.accumulators.Sum)
     ]
     return slimgrad.slim(model, "min", verify=True)
 
@@ -51,6 +62,14 @@ def test_stored_model_opens_whole(file):
     assert stored[1].get_stats() == fresh[1].get_stats()
 
 
+@pytest.mark.parametrize("file", sorted(HERE.glob("*.pt")), ids=lambda file: file.stem)
+def test_stored_pipes_run(file, caplog):
+    stored = torch.load(file, weights_only=False)
+    assert list(stored.branches[0]()) == [(1,), (5,), (9,)]
+    assert [branch.chain.stages[-1].calculate() for branch in stored.branches] == [[1, 5, 9], 15]
+    assert caplog.messages == ["mean: tensor(5.)"]
+
+
 def test_pickle_has_no_private_names_but_the_documented_ones():
     torch.save(model_with_everything(), file := io.BytesIO())
     pickled = zipfile.ZipFile(file).read("archive/data.pkl")
@@ -59,6 +78,7 @@ def test_pickle_has_no_private_names_but_the_documented_ones():
         "slimgrad._slim.SlimForward",
         "slimgrad._scope._load_scope",
         "slimgrad._pipes.Chain",
+        "slimgrad._pipes.Branch",
     }
     assert (HERE / f"{RELEASE}.pt").exists()
 
