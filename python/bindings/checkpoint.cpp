@@ -127,7 +127,9 @@ void bind_checkpoint(py::module_& parent) {
              return state.backward(grad_output);
            }))
       .def("clear", &LayerState::clear)
-      .def("stats", &LayerState::stats);
+      .def("stats", &LayerState::stats)
+      // A copy starts afresh. A parametrized module copies its attributes without asking `__getstate__`.
+      .def("__deepcopy__", [](const LayerState& /*state*/, const py::dict& /*memo*/) { return LayerState(); });
 }
 
 }  // namespace slimgrad::python

@@ -191,6 +191,16 @@ def test_a_copy_has_its_own_weights_and_no_forward(duplicate):
     assert pickle.loads(pickle.dumps(chain.get_stats())) == chain.get_stats()
 
 
+def test_a_parametrized_layer_can_be_copied():
+    layer, x = CheckpointedLayer(mlp(), 0), leaf(3, 8)
+    layer.gain = nn.Parameter(torch.ones(1))
+    nn.utils.parametrize.register_parametrization(layer, "gain", nn.Softplus())
+    y = layer(x)
+    twin = copy.deepcopy(layer)
+    assert twin.get_stats() == CheckpointStats()
+    assert same_bits(twin(x), y)
+
+
 @selected_or_not
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_inside_a_scope(config, by_hand):
