@@ -16,7 +16,7 @@ from . import _C
 # numbers. Replacing those functions would affect every thread and miss the names that were imported earlier. So a
 # function mode stops each at its first call: a few hand themselves to the mode, the long ones return early if told
 # that their tensor is on the meta device, and the rest make a single fill. In PyTorch 2.11 the long ones don't ask,
-# so they are given an empty tensor to measure and to work on.
+# so they are given a tensor with no columns to measure and to work on.
 _IS_META = torch.Tensor.is_meta.__get__  # type: ignore[attr-defined]
 _FILLS = (torch.Tensor.fill_, torch.Tensor.normal_, torch.Tensor.uniform_, torch.Tensor.zero_, torch.eye)
 _LONG_ONES = ("_no_grad_trunc_normal_", "dirac_", "orthogonal_", "sparse_")
@@ -64,7 +64,8 @@ class skip_init(TorchFunctionMode, contextlib.ContextDecorator):
             if _is_weight(target) and _calling_init() is not None:
                 return True if func == _IS_META else target
         elif func in _THEIR_WORK and _is_weight(args[0]) and _calling_init() in _LONG_ONES:
-            args = (torch.empty([0] * args[0].dim()), *args[1:])
+            rows = args[0].shape[:1]  # `dirac_` checks them against its groups
+            args = (torch.empty([*rows, *[0] * (args[0].dim() - 1)]), *args[1:])
         return func(*args, **kwargs)
 
 

@@ -70,6 +70,11 @@ def test_every_init_function_is_skipped_on_a_parameter_and_runs_on_a_buffer(name
     assert torch.equal(buffer, expected)
 
 
+def test_a_skipped_init_function_still_checks_its_arguments():
+    with slimgrad.skip_init(), pytest.raises(ValueError, match="divisible by groups"):
+        nn.init.dirac_(marked(5, 4, 3), 2)
+
+
 def test_names_imported_earlier_keywords_and_slices_are_skipped_too():
     weight, state = marked(4, 4), torch.get_rng_state()
     with slimgrad.skip_init(), torch.device("cpu"):
