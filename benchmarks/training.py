@@ -88,8 +88,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(TASKS), help=", ".join(TASKS))
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--compile-budgets", type=float, nargs="*", default=[0.1, 0.3], metavar="SHARE")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--compile-budgets", type=float, nargs="*", default=[0.05, 0.2, 0.3, 0.5], metavar="SHARE")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
     if unknown := set(args.models) - set(TASKS):
