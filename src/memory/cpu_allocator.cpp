@@ -11,10 +11,10 @@
 #include <cstdlib>
 #include <limits>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 #include "memory/page_pool.h"
+#include "torch/threads.h"
 
 namespace slimgrad {
 namespace detail {
@@ -26,7 +26,7 @@ constexpr int kStepsPerTrim = 8;
 /// Who pays for a block: the meters that were running when it was allocated, and if it has a thread, only that one's.
 struct Charge {
   uint64_t serial = 0;
-  std::thread::id thread;
+  ThreadId thread = ThreadId::kNone;
 };
 
 struct Account {
@@ -38,7 +38,7 @@ struct Account {
   std::weak_ptr<PressureListener> listener;
 
   [[nodiscard]] bool pays(const Charge& charge) const {
-    return charge.serial >= since.serial && (charge.thread == std::thread::id() || charge.thread == since.thread);
+    return charge.serial >= since.serial && (charge.thread == ThreadId::kNone || charge.thread == since.thread);
   }
 };
 
@@ -75,7 +75,7 @@ class CountingAllocator final : public c10::Allocator {
 
   void open(Account& account) {
     const std::scoped_lock lock(mutex_);
-    account.since = {++serial_, std::this_thread::get_id()};
+    account.since = {++serial_, current_thread()};
     accounts_.push_back(&account);
     counting_ = true;
   }
@@ -155,16 +155,22 @@ class CountingAllocator final : public c10::Allocator {
     });
   }
 
+  /// Backward works for the thread that ran its forward. A thread without a meter may be anyone's helper.
+  [[nodiscard]] ThreadId paying_thread() const {
+    for (const ThreadId thread : {forward_thread(), current_thread()}) {
+      if (std::ranges::any_of(accounts_, [&](const Account* account) { return account->since.thread == thread; }))
+        return thread;
+    }
+    return ThreadId::kNone;
+  }
+
   /// Lets those who would be pushed over their threshold make room.
   Charge announce(int64_t bytes) {
     Charge charge;
     c10::SmallVector<std::weak_ptr<PressureListener>, 2> pressed;
     {
       const std::scoped_lock lock(mutex_);
-      charge.serial = serial_;
-      for (const Account* account : accounts_) {
-        if (account->since.thread == std::this_thread::get_id()) charge.thread = account->since.thread;
-      }
+      charge = {serial_, paying_thread()};
       for (const Account* account : accounts_) {
         if (account->pays(charge) && bytes > account->threshold_bytes - account->live_bytes) {
           pressed.push_back(account->listener);

@@ -18,9 +18,9 @@ class PressureListener {
 
 /// Counts from its creation until it is destroyed. One thread at a time may call it.
 ///
-/// On the CPU it sees every allocation, except those of threads that have a meter of their own. Freeing what was live
-/// before it began earns no credit. On an accelerator it sees the whole process, frees included: see
-/// Note [Room before each operator].
+/// On the CPU it sees every allocation, except those of threads that have a meter of their own and of their backward,
+/// wherever that runs. Freeing what was live before it began earns no credit. On an accelerator it sees the whole
+/// process, frees included: see Note [Room before each operator].
 class Meter {
  public:
   static std::unique_ptr<Meter> start(c10::Device device);

@@ -51,14 +51,14 @@ plan::Goal tighter(const plan::Goal& outer, const plan::Goal& inner) {
 
 std::shared_ptr<Step> ScopeState::running_step() const {
   const std::scoped_lock lock(mutex_);
-  const auto found = running_.find(std::this_thread::get_id());
+  const auto found = running_.find(current_thread());
   return found == running_.end() ? nullptr : found->second.lock();
 }
 
 void ScopeState::begin(const std::shared_ptr<Step>& step) {
   const std::scoped_lock lock(mutex_);
   std::erase_if(running_, [](const auto& entry) { return entry.second.expired(); });
-  running_[std::this_thread::get_id()] = last_begun_ = step;
+  running_[current_thread()] = last_begun_ = step;
   last_begun_address_ = step.get();
   if (!pool_) pool_.emplace();
   pool_->note_step();

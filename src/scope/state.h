@@ -6,13 +6,13 @@
 #include <atomic>
 #include <map>
 #include <mutex>
-#include <thread>
 
 #include "memory/cpu_allocator.h"
 #include "offload/store.h"
 #include "plan/goal.h"
 #include "scope/history.h"
 #include "scope/report.h"
+#include "torch/threads.h"
 
 namespace slimgrad::detail {
 
@@ -57,7 +57,7 @@ class ScopeState {
   std::atomic<bool> has_warned_ = false;
 
   mutable std::mutex mutex_;
-  std::map<std::thread::id, std::weak_ptr<Step>> running_;
+  std::map<ThreadId, std::weak_ptr<Step>> running_;
   std::weak_ptr<Step> last_begun_;
   const Step* last_begun_address_ = nullptr;  // a weak pointer can't be compared with a step that is being destroyed
   std::shared_ptr<const Report> last_report_ = std::make_shared<Report>();

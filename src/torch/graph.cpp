@@ -14,16 +14,16 @@
 namespace slimgrad::detail {
 namespace {
 
-bool accumulates_into_leaf(const GraphNode& node) {
-  return node.sequence_nr() == std::numeric_limits<uint64_t>::max();
-}
-
 bool casts_leaf(const GraphNode& node) {
   return node.num_outputs() == 1 && node.next_edge(0).is_valid() &&
          accumulates_into_leaf(*node.next_edge(0).function) && node.name() == "ToCopyBackward0";
 }
 
 }  // namespace
+
+bool accumulates_into_leaf(const GraphNode& node) {
+  return node.sequence_nr() == std::numeric_limits<uint64_t>::max();
+}
 
 GraphEdge gradient_edge_of(const at::Tensor& tensor) {
   return tensor.defined() && tensor.requires_grad() ? torch::autograd::impl::gradient_edge(tensor) : GraphEdge();

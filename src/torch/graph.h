@@ -13,6 +13,8 @@
 
 namespace slimgrad::detail {
 
+bool accumulates_into_leaf(const GraphNode& node);
+
 /// Where the gradient of `tensor` goes. Not valid if it needs none.
 GraphEdge gradient_edge_of(const at::Tensor& tensor);
 

@@ -224,22 +224,64 @@ TEST(ScopeThreads, FilesAreWrittenAndReadBesideTheStep) {
   EXPECT_GT(scope.stats().recomputed_bytes, 0);
 }
 
+Tensors gradient_on_a_new_thread(const at::Tensor& loss, const at::Tensor& leaf) {
+  return std::async(std::launch::async, [&] { return torch::autograd::grad({loss}, {leaf}); }).get();
+}
+
 TEST(ScopeThreads, EachHasAScopeAndBackwardRunsElsewhere) {
   const auto weight = torch::randn({64, 64}, torch::requires_grad());
-  const auto work = [&](double shift) {
-    const auto x = torch::linspace(0, shift, int64_t{128} * 64).view({128, 64});
-    const auto forward = [&] { return sines(x.matmul(weight).tanh().matmul(weight)); };
-    const auto backward = [&](const at::Tensor& loss) {
-      return std::async(std::launch::async, [&] { return torch::autograd::grad({loss}, {weight}); }).get();
-    };
-    const Tensors expected = backward(forward());
+  const auto forward = [&](const at::Tensor& x) { return sines(x.matmul(weight).tanh().matmul(weight)); };
+  const auto train = [&](const at::Tensor& x, const Tensors& expected) {
     const Scope scope({.budget_bytes = kMinBudget});
-    for (int step = 0; step < 10; ++step) expect_same_tensors(expected, backward(scope.run(forward)));
+    for (int step = 0; step < 10; ++step) {
+      expect_same_tensors(expected, gradient_on_a_new_thread(scope.run([&] { return forward(x); }), weight));
+    }
     EXPECT_GT(scope.stats().recomputed_ops, 0);
   };
-  auto other = std::async(std::launch::async, work, 1.0);
-  work(2.0);
+  // Plain code counts against every running step, so it runs first.
+  const auto inputs = torch::randn({2, 128, 64}).unbind();
+  const Tensors first = torch::autograd::grad({forward(inputs[0])}, {weight});
+  const Tensors second = torch::autograd::grad({forward(inputs[1])}, {weight});
+  auto other = std::async(std::launch::async, train, inputs[0], first);
+  train(inputs[1], second);
   other.get();
+}
+
+TEST(ScopeThreads, BackwardCountsForTheStepThatRanItsForward) {
+  const auto small = torch::randn({64, 64}, torch::requires_grad());
+  const auto large = torch::randn({512, 512}, torch::requires_grad());  // 1 MiB
+  const Scope ours({.budget_bytes = kMinBudget});
+  const Scope theirs({.budget_bytes = kMinBudget});
+  const auto their_forward = [&] {
+    return std::async(std::launch::async, [&] { return theirs.run([&] { return sines(large); }); }).get();
+  };
+  for (int step = 0; step < 2; ++step) torch::autograd::grad({their_forward()}, {large});
+  const ScopeStats alone = theirs.stats();
+
+  for (const bool on_our_thread : {false, true}) {
+    const auto their_loss = their_forward();
+    const auto our_loss = ours.run([&] { return sines(small); });
+    if (on_our_thread) {
+      torch::autograd::grad({their_loss}, {large});
+    } else {
+      gradient_on_a_new_thread(their_loss, large);
+    }
+    torch::autograd::grad({our_loss}, {small});
+    EXPECT_LT(ours.stats().peak_bytes, 256_KiB) << on_our_thread;
+    EXPECT_NEAR(theirs.stats().peak_bytes, alone.peak_bytes, 1_KiB) << on_our_thread;
+  }
+}
+
+TEST(ScopeThreads, ANewThreadDoesNotCarryOnTheStepOfOneThatEnded) {
+  const auto x = torch::randn({512, 512}, torch::requires_grad());  // 1 MiB
+  const Scope scope;
+  const auto forward_on_a_new_thread = [&] {
+    return std::async(std::launch::async, [&] { return scope.run([&] { return x.sin().sin().sum(); }); }).get();
+  };
+  const auto first = forward_on_a_new_thread();
+  const ScopeStats alone = scope.stats();
+  const auto second = forward_on_a_new_thread();
+  EXPECT_EQ(scope.stats().peak_bytes, alone.peak_bytes);
 }
 
 }  // namespace
