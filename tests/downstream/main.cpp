@@ -12,7 +12,6 @@ int main() {
     for (int layer = 0; layer < 24; ++layer) y = y.sin();
     return y.sum();
   };
-  at::randn({1}).sin().cos();  // MKL's first call can be inexact when threads share it
   loss().backward();
   const at::Tensor expected = std::exchange(x.mutable_grad(), {});
 

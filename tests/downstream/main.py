@@ -6,7 +6,6 @@ import slimgrad
 
 model = torch.nn.Sequential(torch.nn.Linear(64, 64), *(torch.nn.Tanh() for _ in range(24)))
 batch = torch.randn(4096, 64)  # 1 MiB
-torch.ones(1).tanh()  # MKL's first call can be inexact when threads share it
 expected = torch.autograd.grad(model(batch).sum(), model[0].weight)[0]
 
 slimgrad.slim(model, budget="12MiB")(batch).sum().backward()

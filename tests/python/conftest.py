@@ -20,28 +20,3 @@ def full(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True, scope="session")
-def settled_mkl():
-    """The first call of an MKL function can be inexact when threads share it, which would spoil a plain reference."""
-    for name in [
-        "acos",
-        "asin",
-        "atan",
-        "cos",
-        "erf",
-        "erfc",
-        "erfinv",
-        "exp",
-        "log",
-        "log10",
-        "log2",
-        "sin",
-        "sqrt",
-        "tan",
-        "tanh",
-        "trunc",
-    ]:
-        for dtype in (torch.float32, torch.float64):
-            getattr(torch, name)(torch.full((1,), 0.5, dtype=dtype))
