@@ -56,8 +56,9 @@ struct MultiplyStep {
 };
 
 // Some Xeons don't keep up with a stream of loads beside one of stores. A step with only one needs no help.
+// Unless it is inlined first, GCC finds that this function has no effect and drops the call.
 template <typename T, typename Step>
-SLIMGRAD_TARGET void prefetch_after(const Step& step, int64_t i, int64_t count) {
+[[gnu::always_inline]] SLIMGRAD_TARGET inline void prefetch_after(const Step& step, int64_t i, int64_t count) {
   constexpr int64_t kLine = 64 / sizeof(T);
   constexpr int64_t kAhead = 16 * kLine;
   if constexpr (requires { step.x == step.y; }) {
