@@ -23,14 +23,23 @@ namespace {
 // Batches vary in size, so pages are given back only when several steps have done without them.
 constexpr int kStepsPerTrim = 8;
 
-/// Who pays for a block: the meters that were running when it was allocated, and if it has a thread, only that one's.
+// Note [Who pays]
+// A block is charged to the meters of one thread, if they were running when it was allocated. That is the first of
+// these to have a meter:
+//  1. in backward, the thread that made the running node;
+//  2. the allocating thread;
+//  3. in backward, the thread that this one last allocated for. That covers the nodes which name no such thread: those
+//     of leaves, and those that backward itself has made.
+// A kernel's workers can't be traced to their caller, so every meter pays for them. All other threads are strangers.
 struct Charge {
   uint64_t serial = 0;
   ThreadId thread = ThreadId::kNone;
+  bool is_for_all = false;
 };
 
 struct Account {
   Charge since;
+  Meter::Strangers strangers = Meter::Strangers::kCounted;
   // Changed under the allocator's lock, and read without it several times an operator.
   std::atomic<int64_t> live_bytes = 0;
   std::atomic<int64_t> peak_bytes = 0;
@@ -38,7 +47,9 @@ struct Account {
   std::weak_ptr<PressureListener> listener;
 
   [[nodiscard]] bool pays(const Charge& charge) const {
-    return charge.serial >= since.serial && (charge.thread == ThreadId::kNone || charge.thread == since.thread);
+    if (charge.serial < since.serial) return false;
+    if (charge.thread != ThreadId::kNone) return charge.thread == since.thread;
+    return charge.is_for_all || strangers == Meter::Strangers::kCounted;
   }
 };
 
@@ -155,22 +166,27 @@ class CountingAllocator final : public c10::Allocator {
     });
   }
 
-  /// Backward works for the thread that ran its forward. A thread without a meter may be anyone's helper.
-  [[nodiscard]] ThreadId paying_thread() const {
-    for (const ThreadId thread : {forward_thread(), current_thread()}) {
-      if (std::ranges::any_of(accounts_, [&](const Account* account) { return account->since.thread == thread; }))
-        return thread;
-    }
-    return ThreadId::kNone;
+  [[nodiscard]] bool has_meter(ThreadId thread) const {
+    return std::ranges::any_of(accounts_, [&](const Account* account) { return account->since.thread == thread; });
+  }
+
+  /// See Note [Who pays].
+  [[nodiscard]] Charge charge_for(const Caller& caller) const {
+    thread_local ThreadId last_served = ThreadId::kNone;
+    if (has_meter(caller.forward_thread)) return {serial_, last_served = caller.forward_thread};
+    if (has_meter(caller.thread)) return {serial_, caller.thread};
+    if (caller.is_in_backward && has_meter(last_served)) return {serial_, last_served};
+    return {.serial = serial_, .is_for_all = caller.is_in_kernel};
   }
 
   /// Lets those who would be pushed over their threshold make room.
   Charge announce(int64_t bytes) {
+    const Caller caller = current_caller();  // before the lock: on a new thread it takes the loader's
     Charge charge;
     c10::SmallVector<std::weak_ptr<PressureListener>, 2> pressed;
     {
       const std::scoped_lock lock(mutex_);
-      charge = {serial_, paying_thread()};
+      charge = charge_for(caller);
       for (const Account* account : accounts_) {
         if (account->pays(charge) && bytes > account->threshold_bytes - account->live_bytes) {
           pressed.push_back(account->listener);
@@ -205,7 +221,7 @@ class CountingAllocator final : public c10::Allocator {
 
 class CpuMeter final : public Meter {
  public:
-  CpuMeter() { allocator_.open(account_); }
+  explicit CpuMeter(Strangers strangers) : account_{.strangers = strangers} { allocator_.open(account_); }
   ~CpuMeter() override { allocator_.close(account_); }
   CpuMeter(const CpuMeter&) = delete;
   CpuMeter& operator=(const CpuMeter&) = delete;
@@ -231,8 +247,8 @@ class CpuMeter final : public Meter {
 
 }  // namespace
 
-std::unique_ptr<Meter> start_cpu_meter() {
-  return std::make_unique<CpuMeter>();
+std::unique_ptr<Meter> start_cpu_meter(Meter::Strangers strangers) {
+  return std::make_unique<CpuMeter>(strangers);
 }
 
 PagePoolLease::PagePoolLease() : active_(CountingAllocator::instance().lease()) {}

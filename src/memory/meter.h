@@ -18,12 +18,15 @@ class PressureListener {
 
 /// Counts from its creation until it is destroyed. One thread at a time may call it.
 ///
-/// On the CPU it sees every allocation, except those of threads that have a meter of their own and of their backward,
-/// wherever that runs. Freeing what was live before it began earns no credit. On an accelerator it sees the whole
-/// process, frees included: see Note [Room before each operator].
+/// On the CPU it sees the work of the thread that started it: see Note [Who pays]. Freeing what was live before it
+/// began earns no credit. On an accelerator it sees the whole process, frees included: see
+/// Note [Room before each operator].
 class Meter {
  public:
-  static std::unique_ptr<Meter> start(c10::Device device);
+  /// What becomes of the CPU tensors of threads that work for no meter, such as a data loader's.
+  enum class Strangers { kCounted, kIgnored };
+
+  static std::unique_ptr<Meter> start(c10::Device device, Strangers strangers = Strangers::kCounted);
   virtual ~Meter() = default;
 
   [[nodiscard]] virtual int64_t live_bytes() = 0;

@@ -11,7 +11,7 @@ namespace slimgrad::detail {
 /// Owned by a Step.
 class Baselines {
  public:
-  explicit Baselines(c10::Device device) : meter_(Meter::start(device)) {}
+  explicit Baselines(c10::Device device) : meter_(Meter::start(device, Meter::Strangers::kIgnored)) {}
 
   /// Null once the step is over.
   [[nodiscard]] Meter* meter() const { return meter_.get(); }

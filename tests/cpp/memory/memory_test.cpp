@@ -1,15 +1,18 @@
 #include <gtest/gtest.h>
 #include <slimgrad/bytes.h>
+#include <torch/autograd.h>
 #include <torch/types.h>
 #include <unistd.h>
 
 #include <cstring>
 #include <fstream>
+#include <future>
 #include <random>
 
 #include "memory/limit.h"
 #include "memory/meter.h"
 #include "memory/page_pool.h"
+#include "torch/parallel.h"
 
 namespace slimgrad::detail {
 namespace {
@@ -64,6 +67,28 @@ TEST(Meter, AsksForRoomBeforeAnAllocation) {
   const auto pushes = torch::empty({600}, torch::kByte);
   EXPECT_EQ(meter->live_bytes(), 1100);
   EXPECT_EQ(meter->take_peak_bytes(), 1500);
+}
+
+TEST(MeterThreads, StrangersAreCountedOnRequestAndAKernelsWorkersAlways) {
+  const auto wide = Meter::start(at::kCPU, Meter::Strangers::kCounted);
+  const auto narrow = Meter::start(at::kCPU, Meter::Strangers::kIgnored);
+  const auto batch = std::async(std::launch::async, [] { return torch::empty({1_MiB}, torch::kByte); }).get();
+  std::vector<at::Tensor> workspaces(8);
+  parallel_for(8, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) workspaces[i] = torch::empty({1000}, torch::kByte);
+  });
+  EXPECT_EQ(wide->live_bytes(), 1_MiB + 8000);
+  EXPECT_EQ(narrow->live_bytes(), 8000);
+}
+
+TEST(MeterThreads, CountsALeafsHookInABackwardElsewhere) {
+  const auto x = torch::ones({256}, torch::requires_grad());
+  at::Tensor made_by_hook;
+  x.register_hook([&](const at::Tensor& /*gradient*/) { made_by_hook = torch::empty({1_MiB}, torch::kByte); });
+  const auto loss = x.sin().sum();
+  const auto meter = Meter::start(at::kCPU, Meter::Strangers::kIgnored);
+  std::async(std::launch::async, [&] { loss.backward(); }).get();
+  EXPECT_EQ(meter->live_bytes(), 1_MiB + 1_KiB);  // with the gradient
 }
 
 TEST(PagePool, KeepsBlocksApartAndHoldsNoMoreThanWasLiveAtOnce) {

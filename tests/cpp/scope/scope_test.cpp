@@ -230,20 +230,18 @@ Tensors gradient_on_a_new_thread(const at::Tensor& loss, const at::Tensor& leaf)
 
 TEST(ScopeThreads, EachHasAScopeAndBackwardRunsElsewhere) {
   const auto weight = torch::randn({64, 64}, torch::requires_grad());
-  const auto forward = [&](const at::Tensor& x) { return sines(x.matmul(weight).tanh().matmul(weight)); };
-  const auto train = [&](const at::Tensor& x, const Tensors& expected) {
+  const auto work = [&](double shift) {
+    const auto x = torch::linspace(0, shift, int64_t{128} * 64).view({128, 64});
+    const auto forward = [&] { return sines(x.matmul(weight).tanh().matmul(weight)); };
+    const Tensors expected = gradient_on_a_new_thread(forward(), weight);
     const Scope scope({.budget_bytes = kMinBudget});
     for (int step = 0; step < 10; ++step) {
-      expect_same_tensors(expected, gradient_on_a_new_thread(scope.run([&] { return forward(x); }), weight));
+      expect_same_tensors(expected, gradient_on_a_new_thread(scope.run(forward), weight));
     }
     EXPECT_GT(scope.stats().recomputed_ops, 0);
   };
-  // Plain code counts against every running step, so it runs first.
-  const auto inputs = torch::randn({2, 128, 64}).unbind();
-  const Tensors first = torch::autograd::grad({forward(inputs[0])}, {weight});
-  const Tensors second = torch::autograd::grad({forward(inputs[1])}, {weight});
-  auto other = std::async(std::launch::async, train, inputs[0], first);
-  train(inputs[1], second);
+  auto other = std::async(std::launch::async, work, 1.0);
+  work(2.0);
   other.get();
 }
 

@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import json
+import mmap
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,8 @@ import slimgrad
 FITTING = """
 import contextlib, json, sys, torch, slimgrad
 from torch import nn
+
+torch.set_num_threads(2)  # each has buffers of its own
 
 def status(key):
     return next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith(key))
@@ -72,7 +75,7 @@ def test_the_answers_fit_and_larger_ones_dont():
 
 
 def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def limit_leaving(mib):

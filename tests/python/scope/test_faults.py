@@ -139,6 +139,24 @@ def test_two_threads_on_the_same_weights(scopes):
         assert all(stats.recomputed_ops > 0 for stats in pool.map(work, [X, X.flip(0) * 2]))
 
 
+def load_a_batch():
+    torch.ones(BUDGET)
+
+
+def train_another_model():
+    torch.ones(BUDGET, requires_grad=True).sin().sum().backward()
+
+
+@pytest.mark.parametrize("work", [load_a_batch, train_another_model])
+@pytest.mark.parametrize("when", ["register_forward_hook", "register_full_backward_hook"])
+def test_a_step_is_not_charged_for_an_unrelated_thread(model, work, when):
+    with ThreadPoolExecutor(1) as pool, getattr(model[17], when)(lambda *_: pool.submit(work).result()):
+        model(X).sum().backward()
+    stats = slimgrad.scope_of(model).stats()
+    assert stats.over_budget_bytes == 0
+    assert stats.peak_bytes < 5 * 2**20  # the thread takes 8 MiB at a time
+
+
 def test_dropout_replays_its_own_mask_while_another_thread_draws():
     stop = threading.Event()
 
@@ -236,6 +254,7 @@ def test_resident_memory_follows_tensor_bytes(pool, monkeypatch):
     run_script(f"""
 import pathlib, torch, slimgrad
 from torch import nn
+torch.set_num_threads(2)  # each has buffers of its own
 def status(field):
     return 1024 * int(pathlib.Path("/proc/self/status").read_text().split(field + ":")[1].split()[0])
 widths = [64, 96, 48, 160, 32, 128] * 4
