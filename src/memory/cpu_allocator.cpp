@@ -30,7 +30,7 @@ constexpr int kStepsPerTrim = 8;
 //  2. the allocating thread;
 //  3. in backward, the thread that this one last allocated for. That covers the nodes which name no such thread: those
 //     of leaves, and those that backward itself has made.
-// A kernel's workers can't be traced to their caller, so every meter pays for them. All other threads are strangers.
+// PyTorch's helper threads can't be traced to their caller, so every meter pays for them. All others are strangers.
 struct Charge {
   uint64_t serial = 0;
   ThreadId thread = ThreadId::kNone;
@@ -176,7 +176,7 @@ class CountingAllocator final : public c10::Allocator {
     if (has_meter(caller.forward_thread)) return {serial_, last_served = caller.forward_thread};
     if (has_meter(caller.thread)) return {serial_, caller.thread};
     if (caller.is_in_backward && has_meter(last_served)) return {serial_, last_served};
-    return {.serial = serial_, .is_for_all = caller.is_in_kernel};
+    return {.serial = serial_, .is_for_all = caller.is_helper};
   }
 
   /// Lets those who would be pushed over their threshold make room.

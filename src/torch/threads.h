@@ -16,7 +16,8 @@ struct Caller {
   /// which all threads share.
   ThreadId forward_thread = ThreadId::kNone;
   bool is_in_backward = false;
-  bool is_in_kernel = false;  ///< In a parallel loop, and so perhaps on one of its workers.
+  /// It works for a caller that can't be traced: in a kernel's parallel loop, on a collective or on a forked task.
+  bool is_helper = false;
 };
 
 Caller current_caller();

@@ -1,3 +1,4 @@
+#include <ATen/Parallel.h>
 #include <gtest/gtest.h>
 #include <slimgrad/bytes.h>
 #include <torch/autograd.h>
@@ -69,7 +70,7 @@ TEST(Meter, AsksForRoomBeforeAnAllocation) {
   EXPECT_EQ(meter->take_peak_bytes(), 1500);
 }
 
-TEST(MeterThreads, StrangersAreCountedOnRequestAndAKernelsWorkersAlways) {
+TEST(MeterThreads, StrangersAreCountedOnRequestAndPyTorchsHelpersAlways) {
   const auto wide = Meter::start(at::kCPU, Meter::Strangers::kCounted);
   const auto narrow = Meter::start(at::kCPU, Meter::Strangers::kIgnored);
   const auto batch = std::async(std::launch::async, [] { return torch::empty({1_MiB}, torch::kByte); }).get();
@@ -77,8 +78,12 @@ TEST(MeterThreads, StrangersAreCountedOnRequestAndAKernelsWorkersAlways) {
   parallel_for(8, 1, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) workspaces[i] = torch::empty({1000}, torch::kByte);
   });
-  EXPECT_EQ(wide->live_bytes(), 1_MiB + 8000);
-  EXPECT_EQ(narrow->live_bytes(), 8000);
+  const auto task = std::make_shared<std::promise<at::Tensor>>();
+  auto result = task->get_future();
+  at::launch([task] { task->set_value(torch::empty({500}, torch::kByte)); });
+  result.wait();
+  EXPECT_EQ(wide->live_bytes(), 1_MiB + 8500);
+  EXPECT_EQ(narrow->live_bytes(), 8500);
 }
 
 TEST(MeterThreads, CountsALeafsHookInABackwardElsewhere) {

@@ -71,6 +71,19 @@ def assert_exact_and_smaller(build, step=one_batch, modes=("everything", 0.5), e
             run.assert_within([(0.8 if mode == "free" else 0.5) * max(plain.peaks)] * STEPS, mode)
 
 
+@on_two_ranks
+def test_a_step_counts_what_gloos_threads_allocate():
+    parts = list(torch.ones(2, 2**18))
+    scope = slimgrad.Scope()
+
+    def reduce():
+        with scope:
+            dist.group.WORLD.allreduce_coalesced(parts).wait()  # only gloo's thread makes a flat copy
+
+    peak = memory_of(reduce)[0]
+    assert scope.stats().peak_bytes == peak
+
+
 # DDP
 
 
