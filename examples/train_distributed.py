@@ -106,9 +106,10 @@ def main() -> None:
     identical = torch.tensor(int(all(map(torch.equal, slim, plain))), device=device)
     dist.all_reduce(identical, dist.ReduceOp.MIN)
     if rank == 0:
-        print(f"weights identical on every rank: {'yes' if identical else 'NO'}")
+        print(f"weights identical on every rank: {'yes' if identical else 'NO'}", flush=True)
     dist.destroy_process_group()
-    sys.exit(not identical)
+    # FSDP keeps gloo's threads alive even so, and one that frees a tensor while Python shuts down aborts the process.
+    os._exit(not identical)
 
 
 if __name__ == "__main__":
