@@ -181,7 +181,8 @@ class CountingAllocator final : public c10::Allocator {
 
   /// Lets those who would be pushed over their threshold make room.
   Charge announce(int64_t bytes) {
-    const Caller caller = current_caller();  // before the lock: on a new thread it takes the loader's
+    // Outside our lock: a thread's first call takes that of dlopen, under which a library may allocate a tensor.
+    const Caller caller = current_caller();
     Charge charge;
     c10::SmallVector<std::weak_ptr<PressureListener>, 2> pressed;
     {

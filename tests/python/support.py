@@ -1,6 +1,8 @@
 """What the tests share: counting bytes, and comparing bits."""
 
 import gc
+import mmap
+from pathlib import Path
 
 import torch
 
@@ -25,6 +27,10 @@ def memory_of(step):
 
 def peak_of(step):
     return memory_of(step)[0]
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def same_bits(a, b):

@@ -1,7 +1,6 @@
 import contextlib
 import gc
 import json
-import mmap
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from exactness import differences
+from support import resident_bytes
 from torch import nn
 
 import slimgrad
@@ -72,10 +72,6 @@ def test_the_answers_fit_and_larger_ones_dont():
     room = 0.9 * (200 - 48) * mib  # what a limit leaves for tensors
     assert 0.85 * room < result["plain_peak"] < 1.05 * room
     assert 0.85 * room < result["pairwise_peak"] < 1.05 * room
-
-
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def limit_leaving(mib):

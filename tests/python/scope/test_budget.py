@@ -4,13 +4,12 @@ import contextlib
 import ctypes
 import pickle
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from exactness import differences, state_of
-from support import memory_of, peak_of
+from support import memory_of, peak_of, resident_bytes
 from torch import nn
 
 import slimgrad
@@ -382,10 +381,6 @@ def test_outputs_that_the_loss_ignores_do_not_join_two_steps():
         sizes.add(scope.stats().plain_saved_bytes)
     assert len(sizes) == 1
     assert ignored.requires_grad
-
-
-def resident_bytes():
-    return 1024 * int(Path("/proc/self/status").read_text().split("VmRSS:")[1].split()[0])
 
 
 def test_limit_leaves_a_budget_above_resident_memory():

@@ -10,12 +10,11 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 from exactness import differences, state_of
-from support import memory_of, peak_of
+from support import memory_of, peak_of, resident_bytes
 from torch import nn
 
 import slimgrad
@@ -280,9 +279,9 @@ else:
 """)
 
 
-def resident_bytes():
+def trimmed_resident_bytes():
     ctypes.CDLL(None).malloc_trim(0)
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return resident_bytes()
 
 
 @pytest.mark.parametrize("entered", ["for each step", "for the whole run"])
@@ -302,9 +301,9 @@ def test_a_thousand_steps_leave_memory_flat(entered):
     with scope if entered == "for the whole run" else contextlib.nullcontext():
         steps(100)
         assert memory_of(lambda: steps(5))[1] == 0
-        before = resident_bytes()
+        before = trimmed_resident_bytes()
         steps(1000)
-        assert resident_bytes() - before < 2**20
+        assert trimmed_resident_bytes() - before < 2**20
     assert scope.stats().recomputed_ops > 0
     assert scope.stats(worst=True).over_budget_bytes == 0
 
@@ -313,7 +312,7 @@ def test_entered_scope_does_not_grow_while_nothing_is_trained():
     x = torch.ones(8, requires_grad=True)
     with slimgrad.Scope("min"):
         for phase in range(2):
-            before = resident_bytes()
+            before = trimmed_resident_bytes()
             for _ in range(10_000 * (1 + 2 * phase)):
                 x.sin() + 1
-        assert resident_bytes() - before < 8 * 2**20  # 60,000 records would take 50 MiB
+        assert trimmed_resident_bytes() - before < 8 * 2**20  # 60,000 records would take 50 MiB
