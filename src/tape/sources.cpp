@@ -64,8 +64,9 @@ bool Sources::reads_in_place(const at::Tensor& tensor, bool is_weight) const {
   // buffers. Weights that are mapped from a file look the same, and are too many to copy.
   if (!tensor.storage().resizable() && !is_weight) return false;
   const auto found = saved_.find(storage_of(tensor));
+  // A version counter is no substitute for a watch: a fused optimiser leaves it as it is.
   return found != saved_.end() && found->second.saves > 0 && tensor.device() == device_ &&
-         bytes_of(tensor.storage()) > kConstantBytes;
+         bytes_of(tensor.storage()) > kConstantBytes && can_join_watch(*storage_of(tensor));
 }
 
 const Sources::Copy* Sources::equal_copy(const at::Tensor& tensor) const {
@@ -96,8 +97,7 @@ plan::ValueId Sources::share(const at::Tensor& tensor) {
   Saved& saved = saved_.at(storage);
   if (saved.value != plan::kNone) {
     const Values::Slot& slot = values_[saved.value];
-    const bool unchanged = slot.held && slot.version->passes() && (!device_.is_cpu() || saved.mark.is_on(*storage));
-    if (unchanged) return saved.value;
+    if (slot.held && slot.version->passes() && is_intact(*storage, saved)) return saved.value;
     retire(storage, saved, /*intact=*/false, {});
   }
   saved.value = values_.add_source(tensor.storage());
@@ -138,6 +138,10 @@ void Sources::release_new() {
   new_.clear();
 }
 
+bool Sources::is_intact(c10::StorageImpl& storage, const Saved& saved) const {
+  return saved.value != plan::kNone && !values_[saved.value].withdrawn && saved.mark.is_on(storage);
+}
+
 void Sources::retire(c10::StorageImpl* storage, Saved& saved, bool intact, c10::Storage snapshot) {
   const plan::ValueId value = std::exchange(saved.value, plan::kNone);
   if (value == plan::kNone) return;
@@ -148,7 +152,7 @@ void Sources::retire(c10::StorageImpl* storage, Saved& saved, bool intact, c10::
   if (!is_put_back && !values_.scheduler().is_relied_on(value)) {
     slot.held = {};
     values_.scheduler().discard(value);
-  } else if (intact && bytes_of(slot.held) >= slot.readable_bytes &&
+  } else if (intact && bytes_of(snapshot ? snapshot : slot.held) >= slot.readable_bytes &&
              (snapshot || !slot.checks_version || slot.version->passes())) {
     if (!snapshot) snapshot = copy_storage(slot.held, 0, slot.readable_bytes);
     slot.held = std::move(snapshot);
@@ -162,7 +166,7 @@ void Sources::before_write(c10::StorageImpl* storage, c10::Storage snapshot) {
   const auto found = saved_.find(storage);
   if (found == saved_.end()) return;
   // A write to newly allocated memory is FSDP putting the weight back, and what is there before it is rubbish.
-  retire(storage, found->second, found->second.mark.is_on(*storage), std::move(snapshot));
+  retire(storage, found->second, is_intact(*storage, found->second), std::move(snapshot));
 }
 
 bool Sources::was_withdrawn(Shared& shared) {
@@ -177,7 +181,7 @@ void Sources::retire_unsaved() {
   for (c10::StorageImpl* storage : std::exchange(unsaved_, {})) {
     const auto found = saved_.find(storage);
     if (found == saved_.end() || found->second.saves > 0) continue;
-    retire(storage, found->second, !device_.is_cpu() || found->second.mark.is_on(*storage), {});
+    retire(storage, found->second, is_intact(*storage, found->second), {});
     saved_.erase(found);
   }
 }

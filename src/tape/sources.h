@@ -2,8 +2,9 @@
 //
 // Note [What a replay reads]
 // Plain PyTorch lets a program change such a tensor between forward and backward, by ways that nothing shows, unless
-// autograd saved it. So a replay reads the program's own memory only while autograd has it saved, and otherwise a
-// private copy, made if the tensor is small. An operator with any other input is not replayed.
+// autograd saved it. So a replay reads the program's own memory only while autograd has it saved and writes to it can
+// be watched, and otherwise a private copy, made if the tensor is small. An operator with any other input is not
+// replayed.
 #pragma once
 
 #include <c10/util/flat_hash_map.h>
@@ -62,6 +63,7 @@ class Sources {
   [[nodiscard]] const Copy* equal_copy(const at::Tensor& tensor) const;
   plan::ValueId share(const at::Tensor& tensor);
   TensorArgument copy(const at::Tensor& tensor);
+  [[nodiscard]] bool is_intact(c10::StorageImpl& storage, const Saved& saved) const;
   void retire(c10::StorageImpl* storage, Saved& saved, bool intact, c10::Storage snapshot);
   bool was_withdrawn(Shared& shared);
 

@@ -111,6 +111,12 @@ bool can_watch_writes(const c10::StorageImpl& fresh_storage) {
   return can_set_write_trap(fresh_storage);
 }
 
+bool can_join_watch(c10::StorageImpl& storage) {
+  WatchRegistry& registry = watch_registry();
+  const std::scoped_lock lock(registry.mutex);
+  return can_set_write_trap(storage) || registry.listeners.count(&storage) > 0;
+}
+
 bool watch_writes(c10::StorageImpl& storage, const std::weak_ptr<WriteListener>& listener) {
   WatchRegistry& registry = watch_registry();
   const std::scoped_lock lock(registry.mutex);
@@ -159,20 +165,22 @@ TrustedAccessGuard::~TrustedAccessGuard() {
 }
 
 // The mark is a deleter that does what the allocator's own does; a new allocation comes with the allocator's again.
-// An accelerator's allocator knows its blocks by their deleter, so those stay unmarked.
+// Other allocators know their blocks by their deleter, so those keep it.
 AllocationMark::AllocationMark(c10::StorageImpl& storage) : address_(storage.data()) {
   const std::scoped_lock lock(watch_registry().mutex);
   at::DataPtr& data = owning_data_ptr(storage);
-  if (!data.device().is_cpu() || data.get() != data.get_context()) return;
-  for (const c10::Allocator* allocator : {c10::GetCPUAllocator(), c10::GetDefaultCPUAllocator()}) {
-    if (data.compare_exchange_deleter(allocator->raw_deleter(), free_marked_allocation)) return;
+  if (data.device().is_cpu() && data.get() == data.get_context()) {
+    for (const c10::Allocator* allocator : {c10::GetCPUAllocator(), c10::GetDefaultCPUAllocator()}) {
+      if (data.compare_exchange_deleter(allocator->raw_deleter(), free_marked_allocation)) break;
+    }
   }
+  deleter_ = data.get_deleter();
 }
 
 bool AllocationMark::is_on(c10::StorageImpl& storage) const {
   if (storage.data() != address_) return false;
   const std::scoped_lock lock(watch_registry().mutex);
-  return !storage.resizable() || owning_data_ptr(storage).get_deleter() == free_marked_allocation;
+  return owning_data_ptr(storage).get_deleter() == deleter_;
 }
 
 }  // namespace slimgrad::detail

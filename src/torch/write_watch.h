@@ -20,6 +20,8 @@ class WriteListener {
 };
 
 bool can_watch_writes(const c10::StorageImpl& fresh_storage);
+/// Whether `watch_writes` would succeed on a storage that others may be watching.
+bool can_join_watch(c10::StorageImpl& storage);
 
 /// Returns false if `storage` can't be watched, as when it is copy-on-write. It must be unwatched before it is deleted.
 bool watch_writes(c10::StorageImpl& storage, const std::weak_ptr<WriteListener>& listener);
@@ -50,11 +52,14 @@ class AllocationMark {
   AllocationMark() = default;
   explicit AllocationMark(c10::StorageImpl& storage);
 
-  /// True only if `storage` is sure to have the memory that it had when marked.
+  /// Whether `storage` has the memory that it had when marked. Pinned memory and an accelerator's can't be told from a
+  /// later allocation at the same address, so for them the answer holds only while `storage` is watched: a listener
+  /// hears of the new allocation before it is made.
   [[nodiscard]] bool is_on(c10::StorageImpl& storage) const;
 
  private:
   const void* address_ = nullptr;
+  c10::DeleterFnPtr deleter_ = nullptr;
 };
 
 }  // namespace slimgrad::detail

@@ -184,6 +184,34 @@ def weight_is_freed_and_gathered_again(scope, device):
 
 
 @program
+def weight_is_freed_and_refilled_after_the_scope(scope, device):
+    x, weight = leaf(device), leaf(device, 64, 128)
+    shard, size = weight.detach().clone(), weight.nbytes
+    with scope:
+        loss = ((x.sin() @ weight).sin() * 2).sin().sum()
+    weight.untyped_storage().resize_(0)
+    torch.full_like(shard, float("nan"))
+    weight.untyped_storage().resize_(size)
+    weight.data.copy_(shard)
+    return gradients(loss, x)
+
+
+@program
+def encoder_changes_before_the_backward_of_its_probe(scope, device):
+    results = []
+    for bumps_version in (False, True):  # a fused optimiser doesn't
+        x, encoder, probe = leaf(device), leaf(device), leaf(device)
+        with scope:
+            features = x @ encoder
+            own, loss = features.sum(), ((features.detach() * 2) @ probe).sin().sum()
+            del features
+        own.backward(retain_graph=True)
+        (encoder.detach() if bumps_version else encoder.data).add_(1)
+        results += gradients(loss, probe)
+    return results
+
+
+@program
 def branch_on_another_stream(scope, device):
     x, main, side = leaf(device), torch.accelerator.current_stream(), torch.Stream()
     with scope:

@@ -26,9 +26,9 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator(); }
 
-  // As on CUDA, a storage's materializer hears nothing of it.
+  // As on CUDA, the storage's materializer hears nothing of it, and its allocator is asked unless the size is zero.
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
-    c10::DataPtr data = device_allocator().allocate(bytes);
+    c10::DataPtr data = bytes == 0 ? c10::DataPtr(nullptr, storage.device()) : storage.allocator()->allocate(bytes);
     begin_kernel(current_stream());
     const size_t kept_bytes = std::min(bytes, storage.nbytes());
     if (kept_bytes > 0) std::memcpy(data.get(), storage.data(), kept_bytes);
