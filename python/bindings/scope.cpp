@@ -33,6 +33,7 @@ void bind_scope(py::module_& parent) {
   using NoGil = py::call_guard<py::gil_scoped_release>;
   module.attr("MIN_BUDGET") = kMinBudget;
   module.attr("AUTO_LIMIT") = kAutoLimit;
+  module.attr("INTERCEPT_KEY") = detail::kInterceptKey;
   module.def("parse_bytes", parse_bytes);
   module.def("empty_cache", empty_cache, NoGil());
   module.def("keep", keep, NoGil());

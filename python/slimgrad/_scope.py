@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import _names  # noqa: F401  (tells the extension how to name modules)
+from . import _higher_order, _names  # noqa: F401  (each sets itself up on import)
 from ._native import _C
 
 Size = int | str | None

@@ -1,10 +1,11 @@
 from collections.abc import Callable
 from types import CodeType, FrameType
 
-from torch import Tensor
+from torch import DispatchKey, Tensor
 
 MIN_BUDGET: int
 AUTO_LIMIT: int
+INTERCEPT_KEY: DispatchKey
 
 class ScopeStats:
     peak_bytes: int
