@@ -46,11 +46,22 @@ at::Tensor empty_block(const at::Tensor& logits, int64_t rows) {
   return at::empty(sizes, logits.options());
 }
 
-at::Tensor times_class_weights(const at::Tensor& values, const at::Tensor& weight) {
-  if (!weight.defined()) return values;
-  at::DimVector sizes(values.dim(), 1);
+at::Tensor along_classes(const at::Tensor& weight, const at::Tensor& values) {
+  std::vector<int64_t> sizes(values.dim(), 1);
   sizes[kClassDim] = weight.size(0);
-  return values * weight.view(sizes);
+  return weight.view(sizes);
+}
+
+at::Tensor times_class_weights(const at::Tensor& values, const at::Tensor& weight) {
+  return weight.defined() ? values * along_classes(weight, values) : values;
+}
+
+// A few rows at a time, since the kernel copies what isn't contiguous.
+void write_log_softmax(const at::Tensor& log_probs, const at::Tensor& logits, int64_t most_rows) {
+  for (int64_t first = 0; first < logits.size(0); first += most_rows) {
+    at::Tensor block = log_probs.slice(0, first, first + most_rows);
+    at::_log_softmax_out(block, logits.slice(0, first, first + most_rows), kClassDim, /*half_to_float=*/false);
+  }
 }
 
 // `classes` and both results have the logits' shape with a single class. Without `with_sums` the second is empty.
@@ -62,16 +73,16 @@ std::tuple<at::Tensor, at::Tensor> cross_entropy_kernel(const at::Tensor& logits
   const at::Tensor picked = at::empty(classes.sizes(), logits.options());
   const at::Tensor sums = with_sums ? at::empty(classes.sizes(), logits.options()) : at::empty({0}, logits.options());
   const int64_t rows = with_sums ? rows_per_summed_block(logits) : rows_per_block(logits);
-  at::Tensor log_probs = empty_block(logits, rows);
+  const at::Tensor log_probs = empty_block(logits, rows);
   for (int64_t next = 0; next < logits.size(0); next += rows) {
     const int64_t first = std::min(next, logits.size(0) - rows);  // the last block overlaps the one before
     const auto block = [&](const at::Tensor& x) { return x.narrow(0, first, rows); };
-    at::_log_softmax_out(log_probs, block(logits), kClassDim, /*half_to_float=*/false);
+    write_log_softmax(log_probs, block(logits), rows_per_block(logits));
     at::Tensor picked_block = block(picked);
     at::gather_out(picked_block, log_probs, kClassDim, block(classes));
-    if (with_sums) {
-      block(sums).copy_(times_class_weights(log_probs, weight.value_or(at::Tensor())).sum(kClassDim, /*keepdim=*/true));
-    }
+    if (!with_sums) continue;
+    if (weight && weight->defined()) log_probs.mul_(along_classes(*weight, log_probs));
+    block(sums).copy_(log_probs.sum(kClassDim, /*keepdim=*/true));
   }
   return {picked, sums};
 }
@@ -81,13 +92,13 @@ class CrossEntropyBackward final : public BackwardNode {
   std::string name() const override { return "SlimCrossEntropyBackward"; }
 
  private:
-  enum Saved { kLogits, kClasses, kWeight };
+  enum Saved { kLogits, kClasses, kWeight, kSavedLogProbs };
   // The log-probabilities are an output only to second derivatives, whose gradients must join the others there, before
   // the log-softmax's backward, to round as PyTorch's do.
   enum Output { kPicked, kSums, kLogProbs };
 
   variable_list backward(const variable_list& grads) override {
-    const bool fast = allows_fast_backward(grads[kPicked]) && grads[kPicked].is_cpu() && !grads[kLogProbs].defined() &&
+    const bool fast = has_logits_ && allows_fast_backward(grads[kPicked]) && grads[kPicked].is_cpu() &&
                       (!grads[kSums].defined() || allows_fast_backward(grads[kSums]));
     return {fast ? backward_by_blocks(grads) : backward_at_once(grads)};
   }
@@ -125,18 +136,33 @@ class CrossEntropyBackward final : public BackwardNode {
     return result;
   }
 
-  at::Tensor backward_at_once(const variable_list& grads) {
-    at::Tensor log_probs = at::_log_softmax(saved(kLogits).detach(), kClassDim, /*half_to_float=*/false);
-    if (at::GradMode::is_enabled()) log_probs = torch::autograd::make_variable(log_probs, {getptr(), kLogProbs});
+  // The graph of a second derivative holds the log-probabilities, so from then on they take the place of the logits.
+  at::Tensor log_probabilities() {
+    at::Tensor log_probs = has_logits_ ? at::_log_softmax(saved(kLogits).detach(), kClassDim, /*half_to_float=*/false)
+                                       : saved(kSavedLogProbs);
+    if (!at::GradMode::is_enabled()) return log_probs;
+    if (has_logits_) {
+      save(log_probs);
+      release(kLogits);
+      has_logits_ = false;
+    }
+    return torch::autograd::make_variable(log_probs, {getptr(), kLogProbs});
+  }
 
+  at::Tensor backward_at_once(const variable_list& grads) {
+    const at::Tensor log_probs = log_probabilities();
     at::Tensor grad = grads[kLogProbs];
     const auto add = [&](const at::Tensor& term) { grad = grad.defined() ? grad + term : term; };
     if (grads[kSums].defined()) add(times_class_weights(grads[kSums].expand(log_probs.sizes()), saved(kWeight)));
     if (grads[kPicked].defined()) {
-      add(at::zeros(log_probs.sizes(), log_probs.options()).scatter(kClassDim, saved(kClasses), grads[kPicked]));
+      add(at::zeros({}, log_probs.options())
+              .expand(log_probs.sizes())
+              .scatter(kClassDim, saved(kClasses), grads[kPicked]));
     }
     return at::_log_softmax_backward_data(grad, log_probs, kClassDim, log_probs.scalar_type());
   }
+
+  bool has_logits_ = true;
 };
 
 std::tuple<at::Tensor, at::Tensor> cross_entropy_autograd(const at::Tensor& logits, const at::Tensor& classes,

@@ -19,7 +19,7 @@ bool is_disabled() {
   return value != nullptr && *value != '\0' && std::string_view(value) != "0";
 }
 
-/// PyTorch's max-pool saves its input, and so refuses one that was changed in place. So does its substitute.
+/// PyTorch's operator refuses what it saved once that is changed in place. So does its substitute, which saves less.
 struct CheckBeforeBackward final : torch::autograd::FunctionPreHook {
   explicit CheckBeforeBackward(const at::Tensor& tensor) : version(tensor) {}
 
@@ -30,6 +30,17 @@ struct CheckBeforeBackward final : torch::autograd::FunctionPreHook {
 
   VersionCheck version;
 };
+
+/// The arguments that PyTorch's own operator saves as they are.
+c10::SmallVector<at::Tensor, 2> saved_by_original(const OperatorInfo& info, c10::ArrayRef<c10::IValue> arguments) {
+  if (info.name.starts_with("max_pool")) return {arguments[0].toTensor()};
+  if (info.name != "cross_entropy_loss") return {};
+  c10::SmallVector<at::Tensor, 2> saved;
+  const at::Tensor& target = arguments[1].toTensor();
+  if (target.dim() == 1 || target.dim() == 3 || target.is_contiguous()) saved.push_back(target);  // or else a copy
+  if (arguments[2].isTensor() && arguments[2].toTensor().defined()) saved.push_back(arguments[2].toTensor());
+  return saved;
+}
 
 }  // namespace
 
@@ -116,11 +127,12 @@ bool Session::prepare_step(c10::ArrayRef<c10::IValue> arguments) {
 }
 
 bool Session::try_substitute(const OperatorCall& call, const OperatorInfo& info) {
-  const at::Tensor input = call.arguments()[0].toTensor();
-  if (info.name == "cross_entropy_loss" && !step_->knows_history_of(input)) return false;  // see Save::borrowed
+  // See Save::borrowed.
+  if (info.name == "cross_entropy_loss" && !step_->knows_history_of(call.arguments()[0].toTensor())) return false;
+  const auto checked = saved_by_original(info, call.arguments());
   if (!info.substitute(call.stack)) return false;
-  if (info.name.starts_with("max_pool")) {
-    call.results()[0].toTensor().grad_fn()->add_pre_hook(std::make_unique<CheckBeforeBackward>(input));
+  for (const at::Tensor& tensor : checked) {
+    call.results()[0].toTensor().grad_fn()->add_pre_hook(std::make_unique<CheckBeforeBackward>(tensor));
   }
   return true;
 }

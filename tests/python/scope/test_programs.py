@@ -5,6 +5,8 @@ import contextlib
 import copy
 import ctypes
 import dataclasses
+import io
+import itertools
 import threading
 
 import numpy as np
@@ -15,6 +17,7 @@ import torchvision
 from exactness import MODES, assert_exact, scope_for, state_of
 from torch import nn
 from torch.autograd import forward_ad
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -366,6 +369,26 @@ def weight_data_is_swapped(scope):
         weight.data = torch.randn_like(weight)
     loss.backward()
     return x.grad, *state_of(model)
+
+
+def cond(h):
+    return torch.cond(h.sum() > 0, torch.sin, torch.cos, (h,))
+
+
+def while_loop(h):
+    return torch.while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, h.sin()), (torch.tensor(0), h))[1]
+
+
+def flex(h):
+    return h * flex_attention(*[h.detach()[None, None]] * 3)[0, 0]  # it has no backward on the CPU
+
+
+@program(operator=[cond, while_loop, flex])
+def higher_order_operator(scope, operator):
+    x = leaf()
+    with scope:
+        loss = tail(operator(x.sin() * 2))
+    return torch.autograd.grad(loss, x)
 
 
 @program
@@ -782,6 +805,40 @@ def optimiser_steps_during_backward(scope, fused):
     return x.grad, *model.parameters()
 
 
+def in_shared_memory(tensor):
+    return tensor.share_memory_()
+
+
+def copy_on_write(tensor):
+    return tensor._lazy_clone()
+
+
+def loaded_from_a_file(tensor):
+    file = io.BytesIO()
+    torch.save(tensor, file)
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def borrowed_from_numpy(tensor):
+    return torch.from_numpy(tensor.numpy().copy())
+
+
+@program(home=[torch.clone, in_shared_memory, copy_on_write, loaded_from_a_file, borrowed_from_numpy])
+def encoder_is_stepped_before_the_backward_of_its_probe(scope, home):
+    results = []
+    for fused, retain_graph in itertools.product([False, True], repeat=2):
+        x, probe, encoder = leaf(), leaf(), home(torch.randn(N, N)).requires_grad_()
+        with scope:
+            features = x @ encoder
+            own, loss = features.sum(), tail((features.detach() * 2) @ probe)
+            del features
+        own.backward(retain_graph=retain_graph)
+        torch.optim.Adam([encoder], lr=0.1, fused=fused).step()  # a fused one leaves the version as it is
+        loss.backward()
+        results += [probe.grad, encoder]
+    return results
+
+
 @program(write=[by_operator, by_data, by_numpy])
 def weight_of_a_dropped_graph_changes(scope, write):
     x, w, v = leaf(), leaf(), leaf()
@@ -839,6 +896,24 @@ def test_change_in_place_raises_as_in_plain(victim, mode):
 
     run(contextlib.nullcontext())
     run(scope_for(mode))
+
+
+@pytest.mark.parametrize("victim", ["target", "strided target", "class weights"])
+@pytest.mark.parametrize("places", [(), (3,), (3, 2), (3, 2, 2)])
+def test_change_to_what_the_loss_saved_raises_where_plain_does(places, victim):
+    def raises(scope):
+        target, weight = torch.randint(64, (8, *places, 2))[..., 0], torch.rand(64)
+        target = target if victim == "strided target" else target.contiguous()
+        with scope:
+            loss = F.cross_entropy(leaf(8, 64, *places) * 2, target, weight)
+        (weight if victim == "class weights" else target).zero_()
+        try:
+            loss.backward()
+        except RuntimeError as error:
+            return "modified by an inplace operation" in str(error)
+        return None
+
+    assert raises(slimgrad.Scope()) == raises(contextlib.nullcontext())
 
 
 @pytest.mark.parametrize("mode", MODES)
