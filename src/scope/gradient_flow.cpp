@@ -1,5 +1,6 @@
 #include "scope/gradient_flow.h"
 
+#include <ATen/Parallel.h>
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
@@ -23,9 +24,10 @@ struct Habit {
   };
 
   Result result = Result::kNew;
-  /// Temporaries, in units of the gradients that come in and of those that go out.
+  /// Temporaries, in units of the gradients that come in, of those that go out, and of forward's workspace.
   int incoming = 0;
   int outgoing = 0;
+  int workspaces = 0;
 };
 
 Habit habit_of(const Node& node, bool cautious) {
@@ -81,15 +83,17 @@ Habit habit_of(const Node& node, bool cautious) {
                  "SlimRelu",
                  "SlimCrossEntropy"});
     add({kConvolved}, {"Convolution", "SlimConvolution"});
-    add({kNew, 1, 0}, {"NativeBatchNorm", "SlimBatchNorm", "ScaledDotProductFlashAttentionForCpu", "Sin", "Cos", "Sqrt",
-                       "MaskedFill", "Where"});
+    add({kNew, 1, 0}, {"NativeBatchNorm", "SlimBatchNorm", "Sin", "Cos", "Sqrt", "MaskedFill", "Where"});
+    add({kNew, 1, 0, 2}, {"ScaledDotProductFlashAttentionForCpu"});  // each thread has two blocks of scores, not one
+    add({kNew, 4, 0, 4}, {"LinalgMatrixExp"});                       // forward again, on matrices of twice the side
     add({kNew, 4, 2}, {"MkldnnRnnLayer"});
     return table;
   }();
   std::string name = node.name();
   name = name.substr(0, name.rfind("Backward"));
   const auto found = habits->find(name.substr(name.rfind(':') + 1));
-  return found == habits->end() ? Habit{kNew, cautious ? 3 : 1, cautious ? 2 : 1} : found->second;
+  if (found != habits->end()) return found->second;
+  return cautious ? Habit{kNew, 3, 3, 2} : Habit{kNew, 1, 1};
 }
 
 int64_t gradient_bytes(const Node& node, size_t input) {
@@ -100,26 +104,36 @@ int64_t gradient_bytes(const Node& node, size_t input) {
   return bytes;
 }
 
+/// An x86 processor without AVX-512, for which oneDNN has other kernels.
+bool has_narrow_vectors() {
+#ifdef __x86_64__
+  return !__builtin_cpu_supports("avx512bw");
+#else
+  return false;
+#endif
+}
+
 /// What oneDNN adds to a gradient by rounding its channels up to a vector's width.
 int64_t padding_bytes(const Node& node, size_t input) {
-  constexpr int64_t kLanes = 16;
+  const int64_t lanes = has_narrow_vectors() ? 8 : 16;
   const int64_t bytes = gradient_bytes(node, input);
   const auto& metadata = node.input_metadata(input);
   if (bytes == 0 || !metadata.device().is_cpu() || metadata.shape_as_dim_vector().size() < 2) return 0;
-  const int64_t channels = metadata.shape_as_dim_vector()[1].maybe_as_int().value_or(kLanes);
-  return bytes / channels * ((kLanes - channels % kLanes) % kLanes);
+  const int64_t channels = metadata.shape_as_dim_vector()[1].maybe_as_int().value_or(lanes);
+  return bytes / channels * ((lanes - channels % lanes) % lanes);
 }
 
-/// A grouped kernel that is wider than its image makes oneDNN pad each group's weights to a block of 16 by 16.
+/// A grouped kernel that is wider than its image makes oneDNN pad each group's weights to a block of 16 by 16, or with
+/// narrow vectors, give each thread four copies of them.
 int64_t fallback_bytes(const Node& convolution) {
-  constexpr int64_t kBlock = 256;
+  const int64_t copies = has_narrow_vectors() ? int64_t{4} * at::get_num_threads() : 256;
   const auto& weight = convolution.next_edge(1);
   if (!weight.is_valid() || convolution.input_metadata(0).was_default_constructed()) return 0;
   const auto kernel = weight.function->input_metadata(weight.input_nr).shape_as_dim_vector();
   const auto& result = convolution.input_metadata(0);
   const bool falls_back =
       result.device().is_cpu() && kernel[1] == 1 && kernel.back() > result.shape_as_dim_vector().back();
-  return falls_back ? kBlock * gradient_bytes(*weight.function, weight.input_nr) : 0;
+  return falls_back ? copies * gradient_bytes(*weight.function, weight.input_nr) : 0;
 }
 
 /// With a stride, oneDNN spreads the input's gradient out from a copy of its own, unless the kernel is depthwise.
@@ -182,15 +196,18 @@ class DryRun {
       // A broadcast factor's gradient has the full size first.
       if (bytes < incoming_bytes && node.name().starts_with("Mul")) unreduced_bytes += incoming_bytes;
     }
-    int64_t temporary_bytes = unreduced_bytes + habit.incoming * incoming_bytes + habit.outgoing * new_bytes;
+    int64_t temporary_bytes = unreduced_bytes + habit.incoming * incoming_bytes + habit.outgoing * new_bytes +
+                              habit.workspaces * forward_workspace_bytes;
     if (habit.result == Habit::Result::kConvolved) {
       // The input is reordered even if it gets no gradient, and then forward's workspace tells its size.
       const auto& input = node.next_edge(0);
       const int64_t input_bytes = input.is_valid() ? padding_bytes(*input.function, input.input_nr) + new_bytes
                                                    : forward_workspace_bytes + new_bytes;
       const int64_t scattered_bytes = cautious_ || scatters_gradient(node) ? new_bytes : 0;
-      temporary_bytes =
-          input_bytes + std::max(incoming_bytes + padding_bytes(node, 0), scattered_bytes) + fallback_bytes(node);
+      const int64_t reordered_bytes = input_bytes + std::max(incoming_bytes + padding_bytes(node, 0), scattered_bytes);
+      // With narrow vectors the fallback reorders nothing.
+      temporary_bytes = has_narrow_vectors() ? std::max(reordered_bytes, fallback_bytes(node))
+                                             : reordered_bytes + fallback_bytes(node);
     } else if (habit.result == Habit::Result::kNew && !incoming.empty() && !incoming[0].contiguous) {
       temporary_bytes += incoming[0].whole || cautious_ ? incoming_bytes : 0;  // many kernels begin with contiguous()
     }

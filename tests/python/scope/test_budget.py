@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import pickle
 import warnings
 
@@ -119,6 +120,60 @@ def test_gru_gets_close_to_the_floor_that_its_input_projection_sets():
 def test_without_a_budget_the_peak_is_never_above_plain(build):
     plain, slim = train(build)[0], train(build, None)[0]
     assert all(ours <= theirs for ours, theirs in zip(slim, plain, strict=True)), (slim, plain)
+
+
+@pytest.mark.parametrize("case", ["class weights", "channels last", "gradient penalty"])
+def test_without_a_budget_the_loss_holds_no_more_of_the_logits_size_than_plain(case):
+    layout = torch.channels_last if case == "channels last" else torch.contiguous_format
+    x, gain = torch.randn(4, 32, 32, 32).to(memory_format=layout), torch.ones((), requires_grad=True)
+    labels, weight = torch.randint(32, (4, 32, 32)), torch.rand(32) if case == "class weights" else None
+
+    def step(scope):
+        with scope:
+            loss = F.cross_entropy(x + gain, labels, weight, label_smoothing=0 if case == "gradient penalty" else 0.1)
+            if case == "gradient penalty":
+                loss = torch.autograd.grad(loss, gain, create_graph=True)[0].square()
+        torch.autograd.grad(loss, gain)
+
+    indices_bytes = 2 * labels.nbytes if case == "gradient penalty" else 0  # where nothing else can be saved
+    assert peak_of(lambda: step(slimgrad.Scope())) <= peak_of(lambda: step(contextlib.nullcontext())) + indices_bytes
+
+
+def attention(h):
+    return F.scaled_dot_product_attention(*[h.view(1, 2, 1024, 16)] * 3).reshape(h.shape)
+
+
+def maximum_of_neighbours(h):
+    sources, targets = torch.arange(6 * len(h)) * 7 % len(h), torch.arange(6 * len(h)) % len(h)
+    return torch.zeros_like(h).scatter_reduce(0, targets[:, None].expand(-1, 32), h[sources], "amax")
+
+
+def matrix_exponential(h):
+    return torch.matrix_exp(h.view(-1, 8, 8) / 8).view_as(h)
+
+
+@pytest.mark.parametrize("mix", [attention, maximum_of_neighbours, matrix_exponential])
+def test_needed_bytes_covers_a_backward_with_large_temporaries(mix):
+    def build():
+        model, x = nn.ModuleList(nn.Linear(32, 32) for _ in range(4)), torch.randn(1024, 32)
+        model.forward = lambda: functools.reduce(lambda h, layer: mix(layer(h)).tanh(), model, x).square().mean()
+        return model, model
+
+    with pytest.raises(slimgrad.BudgetError) as caught:
+        train(build, "1KiB")
+    assert max(train(build, caught.value.needed_bytes)[0]) <= caught.value.needed_bytes
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX2", reason="oneDNN pads to 8 channels only on AVX2")
+@pytest.mark.parametrize(("channels", "kernel", "groups", "side"), [(4, 3, 1, 32), (8, 3, 1, 32), (256, 7, 256, 2)])
+def test_a_convolution_is_not_refused_for_padding_that_this_cpu_does_without(channels, kernel, groups, side):
+    def build():
+        model = nn.Sequential(*(nn.Conv2d(channels, channels, kernel, padding="same", groups=groups) for _ in range(2)))
+        x = torch.randn(8, channels, side, side, requires_grad=True)
+        return model, lambda: model(x).square().mean()
+
+    budget = max(train(build)[0]) * 5 // 4
+    assert max(train(build, budget)[0]) <= budget
 
 
 @pytest.mark.parametrize("build", DEEP)
