@@ -28,8 +28,8 @@ constexpr int kStepsPerTrim = 8;
 // these to have a meter:
 //  1. in backward, the thread that made the running node;
 //  2. the allocating thread;
-//  3. in backward, the thread that this one last allocated for. That covers the nodes which name no such thread: those
-//     of leaves, and those that backward itself has made.
+//  3. in backward, the thread that this one last allocated for, unless it has allocated outside backward since. That
+//     covers the nodes which name no such thread: those of leaves, and those that backward itself has made.
 // PyTorch's helper threads can't be traced to their caller, so every meter pays for them. All others are strangers.
 struct Charge {
   uint64_t serial = 0;
@@ -173,9 +173,10 @@ class CountingAllocator final : public c10::Allocator {
   /// See Note [Who pays].
   [[nodiscard]] Charge charge_for(const Caller& caller) const {
     thread_local ThreadId last_served = ThreadId::kNone;
+    if (!caller.is_in_backward) last_served = ThreadId::kNone;
     if (has_meter(caller.forward_thread)) return {serial_, last_served = caller.forward_thread};
     if (has_meter(caller.thread)) return {serial_, caller.thread};
-    if (caller.is_in_backward && has_meter(last_served)) return {serial_, last_served};
+    if (has_meter(last_served)) return {serial_, last_served};
     return {.serial = serial_, .is_for_all = caller.is_helper};
   }
 

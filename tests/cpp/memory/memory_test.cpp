@@ -96,6 +96,16 @@ TEST(MeterThreads, CountsALeafsHookInABackwardElsewhere) {
   EXPECT_EQ(meter->live_bytes(), 1_MiB + 1_KiB);  // with the gradient
 }
 
+TEST(MeterThreads, IgnoresWhatAThreadTrainsAfterRunningOurBackward) {
+  const auto loss = torch::ones({256}, torch::requires_grad()).sin().sum();
+  const auto meter = Meter::start(at::kCPU, Meter::Strangers::kIgnored);
+  std::async(std::launch::async, [&] {
+    loss.backward();
+    torch::ones({1_MiB}, torch::requires_grad()).sin().sum().backward();
+  }).get();
+  EXPECT_LT(meter->take_peak_bytes(), 1_MiB);
+}
+
 TEST(PagePool, KeepsBlocksApartAndHoldsNoMoreThanWasLiveAtOnce) {
   PagePool pool;
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): the test must repeat
