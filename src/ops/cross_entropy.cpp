@@ -92,13 +92,13 @@ class CrossEntropyBackward final : public BackwardNode {
   std::string name() const override { return "SlimCrossEntropyBackward"; }
 
  private:
-  enum Saved { kLogits, kClasses, kWeight, kSavedLogProbs };
+  enum Saved { kLogits, kClasses, kWeight };
   // The log-probabilities are an output only to second derivatives, whose gradients must join the others there, before
   // the log-softmax's backward, to round as PyTorch's do.
   enum Output { kPicked, kSums, kLogProbs };
 
   variable_list backward(const variable_list& grads) override {
-    const bool fast = has_logits_ && allows_fast_backward(grads[kPicked]) && grads[kPicked].is_cpu() &&
+    const bool fast = !derived_.defined() && allows_fast_backward(grads[kPicked]) && grads[kPicked].is_cpu() &&
                       (!grads[kSums].defined() || allows_fast_backward(grads[kSums]));
     return {fast ? backward_by_blocks(grads) : backward_at_once(grads)};
   }
@@ -138,14 +138,11 @@ class CrossEntropyBackward final : public BackwardNode {
 
   // The graph of a second derivative holds the log-probabilities, so from then on they take the place of the logits.
   at::Tensor log_probabilities() {
-    at::Tensor log_probs = has_logits_ ? at::_log_softmax(saved(kLogits).detach(), kClassDim, /*half_to_float=*/false)
-                                       : saved(kSavedLogProbs);
+    at::Tensor log_probs =
+        derived_.defined() ? derived_ : at::_log_softmax(saved(kLogits).detach(), kClassDim, /*half_to_float=*/false);
     if (!at::GradMode::is_enabled()) return log_probs;
-    if (has_logits_) {
-      save(log_probs);
-      release(kLogits);
-      has_logits_ = false;
-    }
+    derived_ = log_probs;
+    release(kLogits);
     return torch::autograd::make_variable(log_probs, {getptr(), kLogProbs});
   }
 
@@ -161,8 +158,6 @@ class CrossEntropyBackward final : public BackwardNode {
     }
     return at::_log_softmax_backward_data(grad, log_probs, kClassDim, log_probs.scalar_type());
   }
-
-  bool has_logits_ = true;
 };
 
 std::tuple<at::Tensor, at::Tensor> cross_entropy_autograd(const at::Tensor& logits, const at::Tensor& classes,
@@ -214,6 +209,7 @@ bool has_class_indices(const LossCall& call) {
 bool has_plain_class_weights(const LossCall& call) {
 #ifdef __x86_64__
   const at::Tensor& weight = call.weight;
+  if (weight.element_size() < 4) return false;  // a backward under autocast would multiply by it in float32
   return is_ordinary(weight) && weight.is_cpu() && !weight.requires_grad() && weight.dim() == 1 &&
          weight.size(0) == call.logits.size(kClassDim) && weight.scalar_type() == call.logits.scalar_type();
 #else

@@ -42,6 +42,7 @@ c10::OperatorHandle operator_named(const char* name) {
 void BackwardNode::release_variables() {
   const std::lock_guard lock(mutex_);
   for (auto& variable : saved_) variable.reset_data();
+  derived_.reset();
 }
 
 variable_list BackwardNode::apply(variable_list&& grads) {

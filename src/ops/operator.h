@@ -88,6 +88,9 @@ class BackwardNode : public torch::autograd::Node {
   /// are zeros, but they decide whether a `.grad` is zero or missing.
   at::Tensor standing_in_for(size_t input, at::Tensor tensor) const;
 
+  /// What a backward has computed for later ones. It isn't saved, since the hooks of that moment belong to other code.
+  at::Tensor derived_;
+
  private:
   variable_list apply(variable_list&& grads) final;
 

@@ -170,6 +170,33 @@ def test_errors_name_the_call_and_the_value(name, call, error, value, x):
     assert torch.relu(x).grad_fn.name() == "ReluBackward0"
 
 
+def test_a_gradient_of_the_loss_inside_a_checkpoint():
+    x = torch.randn(17, 40, requires_grad=True)
+
+    def run(F):
+        loss = F.cross_entropy(x * 3, torch.arange(17)).square()
+        gradient = torch.utils.checkpoint.checkpoint(
+            lambda scale: torch.autograd.grad(loss, x, scale, create_graph=True)[0], torch.ones(()), use_reentrant=False
+        )
+        return torch.autograd.grad(gradient.square().sum() + loss, x)[0]
+
+    assert same_bits(run(SLIM), run(PLAIN))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_second_derivative_of_a_weighted_loss_under_autocast(seed):
+    torch.manual_seed(seed)
+    x, weight = torch.randn(17, 40).bfloat16().requires_grad_(), torch.rand(40).bfloat16()
+
+    def run(F):
+        loss = F.cross_entropy(x * 3, torch.arange(17), weight).square()
+        with torch.autocast("cpu"):
+            gradient = torch.autograd.grad(loss, x, create_graph=True)[0]
+            return torch.autograd.grad(gradient.square().sum(), x)[0]
+
+    assert same_bits(run(SLIM), run(PLAIN))
+
+
 def test_the_names_of_memsave_torch(x):
     for dims in [1, 2, 3]:
         data, weight = values(2, 2, *[5] * dims), values(2, 1, *[2] * dims)
