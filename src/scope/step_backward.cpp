@@ -34,6 +34,7 @@ at::Tensor Step::unpack(SaveId id) {
     tape_->collect(/*thorough=*/false, /*may_allocate=*/false);
     tape_->sources().retire_unsaved();
   }
+  if (save.storage != nullptr) tape_->sources().note_unpacked(save.storage);
   const bool last = !torch::autograd::get_current_graph_task_keep_graph();
   at::Tensor tensor = tape_->saves().unpack(id, last);
   if (save.borrowed && last && tensor.storage().use_count() == 1) baselines_.hand_over(bytes_of(tensor.storage()));
@@ -46,6 +47,7 @@ void Step::end_backward() {
   {
     const Turn turn(*this);
     graph_task_ = -1;
+    tape_->sources().retire_unsaved();
     if (finished_) return;
     backward_has_run_ = true;
     store = tape_->offloads().store();

@@ -10,8 +10,6 @@
 namespace slimgrad::detail {
 
 using SaveId = int32_t;
-using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-
 struct Save {
   enum class Form {
     kAsItIs,   ///< In the program's own memory, as plain PyTorch has it.

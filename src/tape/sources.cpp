@@ -66,7 +66,7 @@ bool Sources::reads_in_place(const at::Tensor& tensor, bool is_weight) const {
   const auto found = saved_.find(storage_of(tensor));
   // A version counter is no substitute for a watch: a fused optimiser leaves it as it is.
   return found != saved_.end() && found->second.saves > 0 && tensor.device() == device_ &&
-         bytes_of(tensor.storage()) > kConstantBytes && can_join_watch(*storage_of(tensor));
+         bytes_of(tensor.storage()) > kConstantBytes && would_hear_of_writes(*storage_of(tensor));
 }
 
 const Sources::Copy* Sources::equal_copy(const at::Tensor& tensor) const {
@@ -92,6 +92,12 @@ TensorArgument Sources::argument(const at::Tensor& tensor, bool is_weight) {
   return reads_in_place(tensor, is_weight) ? TensorArgument{View(tensor), share(tensor)} : copy(tensor);
 }
 
+void Sources::watch(c10::StorageImpl& storage, Saved& saved, plan::ValueId value) {
+  saved.value = value;
+  saved.mark = AllocationMark(storage);
+  values_[value].checks_version = !watch_writes(storage, listener_);
+}
+
 plan::ValueId Sources::share(const at::Tensor& tensor) {
   c10::StorageImpl* const storage = storage_of(tensor);
   Saved& saved = saved_.at(storage);
@@ -100,12 +106,10 @@ plan::ValueId Sources::share(const at::Tensor& tensor) {
     if (slot.held && slot.version->passes() && is_intact(*storage, saved)) return saved.value;
     retire(storage, saved, /*intact=*/false, {});
   }
-  saved.value = values_.add_source(tensor.storage());
-  saved.mark = AllocationMark(*storage);
+  watch(*storage, saved, values_.add_source(tensor.storage()));
   Values::Slot& slot = values_[saved.value];
   slot.readable_bytes = bytes_of(slot.held);
   slot.version = std::make_unique<VersionCheck>(tensor);
-  slot.checks_version = !watch_writes(*storage, listener_);
   new_.push_back(saved.value);
   shared_.push_back({saved.value});
   return saved.value;
@@ -159,7 +163,17 @@ void Sources::retire(c10::StorageImpl* storage, Saved& saved, bool intact, c10::
     slot.version = nullptr;
   } else {
     slot.checks_version = true;
+    saved.put_back = value;
   }
+}
+
+void Sources::note_unpacked(c10::StorageImpl* storage) {
+  Saved& saved = saved_.at(storage);
+  if (saved.put_back == plan::kNone || saved.value != plan::kNone) return;
+  Values::Slot& slot = values_[saved.put_back];
+  if (!slot.held || !slot.version || bytes_of(slot.held) < slot.readable_bytes || !slot.version->passes()) return;
+  slot.withdrawn = false;
+  watch(*storage, saved, std::exchange(saved.put_back, plan::kNone));
 }
 
 void Sources::before_write(c10::StorageImpl* storage, c10::Storage snapshot) {

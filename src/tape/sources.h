@@ -27,6 +27,9 @@ class Sources {
   void add_save(const c10::Storage& storage);
   void remove_save(c10::StorageImpl* storage);
 
+  /// Backward reads a save of `storage`. If that memory was taken away, it has been refilled, and is watched again.
+  void note_unpacked(c10::StorageImpl* storage);
+
   /// What `argument` would have to copy, in bytes that count against the budget; empty if it can't serve at all.
   [[nodiscard]] std::optional<int64_t> copy_bytes(const at::Tensor& tensor, bool is_weight) const;
 
@@ -49,6 +52,7 @@ class Sources {
     int saves = 0;
     plan::ValueId value = plan::kNone;
     AllocationMark mark;
+    plan::ValueId put_back = plan::kNone;  // an earlier value, which goes unwatched while its memory is refilled
   };
   struct Copy {
     c10::Storage constant;
@@ -61,6 +65,7 @@ class Sources {
 
   [[nodiscard]] bool reads_in_place(const at::Tensor& tensor, bool is_weight) const;
   [[nodiscard]] const Copy* equal_copy(const at::Tensor& tensor) const;
+  void watch(c10::StorageImpl& storage, Saved& saved, plan::ValueId value);
   plan::ValueId share(const at::Tensor& tensor);
   TensorArgument copy(const at::Tensor& tensor);
   [[nodiscard]] bool is_intact(c10::StorageImpl& storage, const Saved& saved) const;

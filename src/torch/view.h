@@ -9,6 +9,8 @@ namespace slimgrad::detail {
 /// quantised, meta, zero, dual or wrapped by `torch.func`.
 bool is_plain(const at::Tensor& tensor);
 
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
 class View {
  public:
   View() = default;
@@ -56,6 +58,11 @@ inline int64_t bytes_of(const c10::Storage& storage) {
 
 inline int64_t bytes_of(const at::Tensor& tensor) {
   return tensor.numel() * tensor.element_size();
+}
+
+/// Whether two plain tensors look at the same memory in the same way.
+inline bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
+  return a.is_alias_of(b) && View(a) == View(b);
 }
 
 /// The identity of a tensor's memory. It is never the address of the data, which is reused.

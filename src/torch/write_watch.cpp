@@ -1,5 +1,6 @@
 #include "torch/write_watch.h"
 
+#include <ATen/MapAllocator.h>
 #include <ATen/ops/_lazy_clone_ops.h>
 #include <ATen/ops/record_stream_ops.h>
 #include <c10/core/CPUAllocator.h>
@@ -40,6 +41,16 @@ bool same_listener(const std::weak_ptr<WriteListener>& a, const std::weak_ptr<Wr
 
 void free_marked_allocation(void* data) {
   c10::GetCPUAllocator()->raw_deallocate(data);
+}
+
+// Shared memory has a mapping as its context. Only one kind of mapping can be asked, but all kinds stay resizable in
+// the process that shared them.
+bool is_open_to_other_processes(c10::StorageImpl& storage) {
+  const at::DataPtr& data = owning_data_ptr(storage);
+  if (const auto* mapping = at::MapAllocator::fromDataPtr(data)) {
+    return (mapping->flags() & (at::ALLOCATOR_MAPPED_SHARED | at::ALLOCATOR_MAPPED_SHAREDMEM)) != 0;
+  }
+  return data.device().is_cpu() && storage.resizable() && data.get() != data.get_context();
 }
 
 constexpr c10::DispatchKeySet kBelowBackendSelect(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
@@ -111,10 +122,11 @@ bool can_watch_writes(const c10::StorageImpl& fresh_storage) {
   return can_set_write_trap(fresh_storage);
 }
 
-bool can_join_watch(c10::StorageImpl& storage) {
+bool would_hear_of_writes(c10::StorageImpl& storage) {
   WatchRegistry& registry = watch_registry();
   const std::scoped_lock lock(registry.mutex);
-  return can_set_write_trap(storage) || registry.listeners.count(&storage) > 0;
+  return !is_open_to_other_processes(storage) &&
+         (can_set_write_trap(storage) || registry.listeners.count(&storage) > 0);
 }
 
 bool watch_writes(c10::StorageImpl& storage, const std::weak_ptr<WriteListener>& listener) {

@@ -20,8 +20,8 @@ class WriteListener {
 };
 
 bool can_watch_writes(const c10::StorageImpl& fresh_storage);
-/// Whether `watch_writes` would succeed on a storage that others may be watching.
-bool can_join_watch(c10::StorageImpl& storage);
+/// For a storage that others may be watching: whether `watch_writes` would succeed, and no other process can write it.
+bool would_hear_of_writes(c10::StorageImpl& storage);
 
 /// Returns false if `storage` can't be watched, as when it is copy-on-write. It must be unwatched before it is deleted.
 bool watch_writes(c10::StorageImpl& storage, const std::weak_ptr<WriteListener>& listener);

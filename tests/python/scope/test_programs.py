@@ -839,6 +839,30 @@ def encoder_is_stepped_before_the_backward_of_its_probe(scope, home):
     return results
 
 
+@program(change=["refilled and stepped", "another process", "its owner"])
+def encoder_changes_unannounced_before_the_backward_of_its_probe(scope, change):
+    x, probe, owner = leaf(), leaf(), np.ones((N, N), np.float32)
+    encoder = (torch.from_numpy(owner) if change == "its owner" else torch.ones(N, N)).requires_grad_()
+    if change == "another process":
+        address = encoder.share_memory_().data_ptr()  # writing here is as unseen as another mapping
+    with scope:
+        features = x @ encoder
+        own, loss = features.sum(), tail((features.detach() * 2) @ probe)
+        del features
+    if change == "refilled and stepped":
+        encoder.untyped_storage().resize_(0)
+        encoder.untyped_storage().resize_(owner.nbytes)
+        encoder.data.fill_(1)
+    own.backward(retain_graph=change != "its owner")
+    if change == "another process":
+        ctypes.memset(address, 0, owner.nbytes)
+    elif change == "its owner":
+        owner += 1
+    else:
+        torch.optim.Adam([encoder], lr=0.1, fused=True).step()
+    return torch.autograd.grad(loss, probe)
+
+
 @program(write=[by_operator, by_data, by_numpy])
 def weight_of_a_dropped_graph_changes(scope, write):
     x, w, v = leaf(), leaf(), leaf()
