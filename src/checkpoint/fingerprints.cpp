@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "torch/fused_steps.h"
 #include "torch/kernel_state.h"
 #include "torch/view.h"
 
@@ -155,9 +156,9 @@ Fingerprint Fingerprints::of_source(const at::Tensor& tensor, Memory& memory) {
   if (is_hashed_whole(tensor)) return hash;
 
   // A parameter keeps its identity when sharding swaps its memory. Other tensors may be made anew out of our sight.
-  const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
+  const at::Tensor base = tensor.is_view() ? at::Tensor(tensor._base()) : tensor;
   const bool is_parameter = base.requires_grad() && base.is_leaf() && !memory.detached;
-  return mix(mix(hash, write_count(tensor)),
+  return mix(mix(mix(hash, write_count(tensor)), fused_step_count(base)),
              is_parameter ? reinterpret_cast<uintptr_t>(base.unsafeGetTensorImpl()) : 0);
 }
 

@@ -11,6 +11,15 @@
 #include "torch/view.h"
 
 namespace slimgrad::detail {
+namespace {
+
+bool should_take_back(const at::Tensor& tensor, const at::Tensor& data) {
+  if (!tensor.defined() || !is_plain(tensor) || is_freed(data) || is_same_view(tensor, data)) return false;
+  return tensor.is_alias_of(data) ||
+         (tensor.sizes() == data.sizes() && tensor.dtype() == data.dtype() && tensor.device() == data.device());
+}
+
+}  // namespace
 
 at::Generator snapshot_of(at::Generator generator) {
   const std::scoped_lock lock(generator.mutex());
@@ -28,15 +37,21 @@ void Journal::record_version(const at::Tensor& tensor) {
 }
 
 void Journal::record_contents(const at::Tensor& tensor) {
-  const auto is_same_view = [&](const Contents& entry) {
+  const auto is_recorded = [&](const Contents& entry) {
     return memory_id(entry.target) == memory_id(tensor) && is_plain(tensor) && View(entry.target) == View(tensor);
   };
-  if (is_freed(tensor) || tensor.is_inference() || std::ranges::any_of(contents_, is_same_view)) return;
+  if (is_freed(tensor) || tensor.is_inference() || std::ranges::any_of(contents_, is_recorded)) return;
   const OwnOperatorsGuard unseen;
   at::Tensor target = tensor.has_storage() ? tensor.variable_data() : tensor;
   const c10::NoGradGuard no_grad;
   at::Tensor before = target.clone();
   contents_.push_back({std::move(target), std::move(before)});
+}
+
+void Journal::record_data(const at::Tensor& tensor) {
+  if (!is_plain(tensor) || tensor.is_inference()) return;
+  const OwnOperatorsGuard unseen;
+  data_.try_emplace(tensor.unsafeGetTensorImpl(), WeakTensor(tensor.getIntrusivePtr()), tensor.variable_data());
 }
 
 void Journal::record_history(const at::Tensor& tensor) {
@@ -51,6 +66,9 @@ void Journal::record_allocation(const c10::Storage& storage) {
 }
 
 void Journal::forget_dead() {
+  std::erase_if(data_, [](const auto& entry) {
+    return !should_take_back(at::Tensor(entry.second.first.lock()), entry.second.second);
+  });
   std::erase_if(contents_, [](const Contents& entry) {
     return is_freed(entry.target) || (is_plain(entry.target) && entry.target.storage().unique());
   });
@@ -72,6 +90,12 @@ void Journal::rewind_tensors(Journal* redo) const {
     if (storage.nbytes() >= before.nbytes()) continue;
     storage.set_data_ptr_noswap(before.set_data_ptr({}));
     storage.set_nbytes(before.nbytes());
+  }
+  for (const auto& [key, entry] : data_) {
+    const at::Tensor tensor(entry.first.lock());
+    if (!should_take_back(tensor, entry.second)) continue;
+    if (redo != nullptr) redo->record_data(tensor);
+    tensor.set_data(entry.second);
   }
   for (auto entry = contents_.rbegin(); entry != contents_.rend(); ++entry) {
     if (is_freed(entry->target)) continue;

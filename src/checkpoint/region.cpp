@@ -105,6 +105,10 @@ class Region::FirstRun final : public Watcher {
     if (region_.fingerprints_.was_read(tensor)) region_.journal_.record_contents(tensor);
   }
 
+  void before_new_data(const at::Tensor& tensor) override {
+    if (region_.fingerprints_.is_captured(tensor)) region_.journal_.record_data(tensor);
+  }
+
   void before_draw(const at::Generator& generator) override { region_.journal_.record_generator(generator); }
 
   // Weights and other captured tensors don't count: they are there whether or not autograd saves them.
@@ -176,6 +180,10 @@ class Region::SecondRun final : public Watcher {
     present_.record_version(tensor);
     present_.record_history(tensor);
     if (!empty_.contains(memory_id(tensor))) present_.record_contents(tensor);
+  }
+
+  void before_new_data(const at::Tensor& tensor) override {
+    if (region_.fingerprints_.knows(tensor)) present_.record_data(tensor);
   }
 
   void before_draw(const at::Generator& generator) override { present_.record_generator(generator); }

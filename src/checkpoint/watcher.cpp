@@ -194,8 +194,12 @@ void Watcher::read_arguments(const OperatorCall& call) {
         return;
       }
       const at::Tensor& tensor = leaf.toTensor();
-      const auto use = use_of_argument(call.op.schema(), i);
-      if (use == Fingerprints::Use::kReads) before_read(tensor);
+      auto use = use_of_argument(call.op.schema(), i);
+      if (use == Fingerprints::Use::kReads) {
+        before_read(tensor);
+        // After the gradient, a backward kernel may be handed an uninitialised stand-in for what was dropped.
+        if (i > 0 && call.op.schema().name().ends_with("_backward")) use = Fingerprints::Use::kMayRead;
+      }
       call_->fingerprint = mix(call_->fingerprint, fingerprints_.of(tensor, use));
       call_->gradient_mask = mix(call_->gradient_mask, tensor.requires_grad() ? 1 : 0);
     });
@@ -214,11 +218,13 @@ void Watcher::read_generator(const OperatorCall& call) {
 
 void Watcher::announce_writes(const OperatorCall& call) {
   const auto arguments = call.arguments();
+  if (call.announces_assignment()) return before_new_data(arguments[0].toTensor());
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!writes_argument(call, i)) continue;
     for_each_leaf(arguments[i], [&](const c10::IValue& leaf) {
       // What the outermost operator wasn't given is one of its temporaries.
       if (!is_defined_tensor(leaf) || !fingerprints_.knows(leaf.toTensor())) return;
+      before_new_data(leaf.toTensor());
       before_write(leaf.toTensor());
       call_->written.push_back(leaf.toTensor());
       call_->fills_after_saving = true;

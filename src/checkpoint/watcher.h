@@ -39,6 +39,8 @@ class Watcher : private Interceptor {
 
   virtual void before_read(const at::Tensor& /*tensor*/) {}
   virtual void before_write(const at::Tensor& tensor) = 0;
+  /// It may get other memory, or another shape. Comes before each write too.
+  virtual void before_new_data(const at::Tensor& tensor) = 0;
   virtual void before_draw(const at::Generator& generator) = 0;
 
   /// Unwinds the function with an exception, as soon as all that it has saved is complete.

@@ -30,6 +30,10 @@ c10::ArrayRef<c10::IValue> OperatorCall::results() const {
   return torch::jit::last(stack, op.schema().returns().size());
 }
 
+bool OperatorCall::announces_assignment() const {
+  return op.operator_name().name == "aten::_has_compatible_shallow_copy_type";
+}
+
 void OperatorCall::proceed() const {
   if (outer_interceptors > 0) {
     thread_interceptors[outer_interceptors - 1]->intercept({op, keys, stack, outer_interceptors - 1});

@@ -18,6 +18,9 @@ struct OperatorCall {
   [[nodiscard]] c10::ArrayRef<c10::IValue> arguments() const;
   [[nodiscard]] c10::ArrayRef<c10::IValue> results() const;
 
+  /// Assigning a tensor's `.data` is no operator, but this one comes first, with that tensor as its first argument.
+  [[nodiscard]] bool announces_assignment() const;
+
   /// Hands the call to the next interceptor out, or to its kernel. Operators that the kernel calls are seen too.
   void proceed() const;
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from slimgrad import checkpoint, is_recomputing
+from slimgrad import checkpoint, convert_to_memory_saving, is_recomputing
 
 MISMATCH = r"slimgrad\.checkpoint: mismatch between the two runs"
 
@@ -25,11 +25,19 @@ class Counting(nn.Module):
     def forward(self, x):
         if self.how == "assigned":
             self.count = self.count + 1
+        elif self.how == "data assigned":
+            self.count.data = self.count + 1
         elif self.how == "data":
             self.count.data.add_(1)
         elif self.how == "in place" or not is_recomputing():
             self.count += 1
         return (x * self.count.clone()).sin()
+
+
+class MaxNorm(nn.Linear):
+    def forward(self, x):
+        self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.3)
+        return super().forward(x)
 
 
 STATEFUL = {
@@ -42,6 +50,7 @@ STATEFUL = {
     "counter in place": lambda: Counting("in place"),
     "counter through data": lambda: Counting("data"),
     "counter assigned": lambda: Counting("assigned"),
+    "counter's data assigned": lambda: Counting("data assigned"),
 }
 
 
@@ -56,6 +65,47 @@ def test_buffers_move_once(reentrant, make):
         return [y, first, torch.autograd.grad(y.square().sum(), x)[0]], [module]
 
     assert_as_plain(program, reentrant)
+
+
+def quantised():
+    model = nn.Sequential(nn.Linear(5, 5), nn.Tanh())
+    model.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
+    return torch.ao.quantization.prepare_qat(model)  # its observers resize their buffers in the first forward
+
+
+@pytest.mark.filterwarnings("ignore")
+@both_modes
+@pytest.mark.parametrize("make", [lambda: MaxNorm(5, 5), quantised], ids=["max norm", "quantised"])
+def test_a_tensor_that_gets_other_memory_or_another_shape(reentrant, make):
+    def program(wrap):
+        module, x = make(), leaf(4, 5)
+        for _ in range(2):
+            wrap(module)(x).square().sum().backward()
+        return [x.grad, *module.parameters()], [module]
+
+    assert_as_plain(program, reentrant)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad])
+def test_a_fused_step_between_two_backwards_is_noticed(optimizer):
+    table, other = nn.Embedding(50_000, 64), nn.Linear(2, 2)  # the rows below lie outside the sample that is hashed
+    other(torch.ones(2)).sum().backward()
+    y = checkpoint(lambda rows: table(rows).tanh())(torch.tensor([50, 51, 100]))
+    optimizer(other.parameters(), lr=0.5, fused=True).step()
+    y.sum().backward(retain_graph=True)
+    optimizer(table.parameters(), lr=0.5, fused=True).step()
+    with pytest.raises(RuntimeError, match=MISMATCH):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Conv2d(3, 4, 3), lambda: nn.MaxPool2d(2), lambda: nn.BatchNorm2d(3)])
+def test_a_gradient_inside_through_a_layer_that_dropped_its_input(make):
+    def program(wrap):
+        layer, x = convert_to_memory_saving(make().eval().requires_grad_(False)), leaf(2, 3, 8, 8)
+        y = wrap(lambda x: x - torch.autograd.grad(layer(x.sin()).square().sum(), x, create_graph=True)[0])(x)
+        return torch.autograd.grad(y.square().sum(), x), []
+
+    assert_as_plain(program, reentrant=False)
 
 
 @both_modes
