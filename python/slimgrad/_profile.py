@@ -1,8 +1,7 @@
 """Where a step's memory goes, what each budget would cost, and the largest batch that fits."""
 
-import gc
+import contextlib
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 import torch
 from torch import nn
@@ -11,16 +10,11 @@ from torch.utils._pytree import tree_leaves
 
 from ._names import name_modules
 from ._native import _C
+from ._rehearsal import instances_of, lazy_layers_refused, optimizers_put_back
 from ._scope import _to_bytes
 
 Profile = _C.profile.Profile
 LargestBatch = _C.profile.LargestBatch
-_T = TypeVar("_T")
-
-
-def instances_of(kind: type[_T]) -> list[_T]:
-    """All that are alive. It doesn't use `isinstance`, which wakes lazy proxies."""
-    return [candidate for candidate in gc.get_objects() if issubclass(type(candidate), kind)]
 
 
 def holdings_of(models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> "_C.profile.Holdings":
@@ -61,7 +55,15 @@ def profile(
     if model is not None:
         name_modules(model)
     models, optimizers = [] if model is None else [model], [] if optimizer is None else [optimizer]
-    return _C.profile.profile(step, _as_device(device), lambda: holdings_of(models, optimizers))
+    calls = 0
+
+    def measured_then_rehearsed() -> None:
+        nonlocal calls
+        calls += 1
+        with optimizers_put_back() if calls > 1 else contextlib.nullcontext():
+            step()
+
+    return _C.profile.profile(measured_then_rehearsed, _as_device(device), lambda: holdings_of(models, optimizers))
 
 
 def largest_batch(
@@ -93,12 +95,5 @@ def largest_batch(
         return step
 
     with_gradient: list[torch.Tensor] = [weight for weight in instances_of(nn.Parameter) if weight.grad is not None]
-    # One that is only half made or unpickled has no state yet.
-    states = [vars(optimizer).get("state", {}) for optimizer in instances_of(Optimizer)]
-    before = [(state, set(state)) for state in states]
-    try:
+    with lazy_layers_refused(), optimizers_put_back():
         return _C.profile.largest_batch(checked, limit_bytes, _as_device(device), with_gradient)
-    finally:
-        for state, keys in before:
-            for key in set(state) - keys:
-                del state[key]

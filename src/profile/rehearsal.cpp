@@ -27,6 +27,12 @@ bool is_declared_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
+bool is_also_read(const OperatorCall& call, const at::Tensor& output) {
+  int uses = 0;
+  for_each_tensor(call.arguments(), [&](const at::Tensor& tensor) { uses += tensor.is_same(output) ? 1 : 0; });
+  return uses > 1;
+}
+
 bool is_worth_skipping(const at::Tensor& written) {
   return written.is_floating_point() && written.numel() * written.element_size() >= kLeastSkippedWriteBytes;
 }
@@ -66,13 +72,13 @@ Rehearsal::~Rehearsal() {
 
 void Rehearsal::undo() {
   journal_.rewind_generators(nullptr);
+  journal_.rewind_tensors(nullptr);
   for (const auto& [key, leaf] : leaves_) {
     const at::Tensor tensor(leaf.tensor.lock());
     if (!tensor.defined()) continue;
-    if (leaf.data.defined() && !tensor.is_alias_of(leaf.data)) tensor.set_data(leaf.data);
+    if (leaf.data.defined() && !(is_plain(tensor) && is_same_view(tensor, leaf.data))) tensor.set_data(leaf.data);
     tensor.mutable_grad() = leaf.gradient;
   }
-  journal_.rewind_tensors(nullptr);
 }
 
 void Rehearsal::remember_gradient(const at::Tensor& leaf) {
@@ -110,9 +116,11 @@ std::vector<at::Tensor> Rehearsal::old_tensors_written_by(const OperatorCall& ca
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!is_declared_written(arguments[i]) && !is_running_statistic(arguments[i])) continue;
     for_each_tensor(call.arguments()[i], [&](const at::Tensor& tensor) {
-      // Backward also writes what a scope has recomputed, which we didn't see being made.
+      // Hooks may step an optimiser. But what backward only overwrites is scratch: DDP's buckets, a compiled graph's
+      // buffers. Copies of those would count towards the peak.
       const bool is_weight = is_plain(tensor) && leaf_storages_.contains(storage_of(tensor));
-      if (is_in_backward() ? is_weight : is_old(tensor)) written.push_back(tensor);
+      const bool is_scratch = is_in_backward() && !is_weight && arguments[i].is_out() && !is_also_read(call, tensor);
+      if (is_old(tensor) && !is_scratch) written.push_back(tensor);
     });
   }
   return written;
@@ -124,6 +132,10 @@ void Rehearsal::intercept(const OperatorCall& call) {
     if (is_plain(input)) inputs.push_back(storage_of(input));
     if (input.requires_grad() && input.is_leaf() && is_old(input) && !is_in_backward()) adopt(input);
   });
+  if (call.announces_assignment()) {
+    const at::Tensor& assigned = call.arguments()[0].toTensor();
+    if (assigned.is_leaf() && is_old(assigned)) adopt(assigned);
+  }
   for (const c10::IValue& argument : call.arguments()) {
     if (argument.isGenerator() && argument.toGenerator().defined()) journal_.record_generator(argument.toGenerator());
   }
@@ -131,6 +143,7 @@ void Rehearsal::intercept(const OperatorCall& call) {
   const std::vector<at::Tensor> written = old_tensors_written_by(call);
   if (!c10::GradMode::is_enabled() && std::ranges::any_of(written, is_worth_skipping) && try_skipping(call)) return;
   for (const at::Tensor& tensor : written) {
+    journal_.record_data(tensor);
     journal_.record_version(tensor);
     journal_.record_contents(tensor);
   }

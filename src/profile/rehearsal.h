@@ -36,7 +36,7 @@ class Rehearsal final : private Interceptor {
     WeakTensor tensor;
     at::Tensor gradient;
     bool is_adopted = false;
-    at::Tensor data;  // an optimiser may assign to `.data`
+    at::Tensor data;  // an optimiser or a moving average may assign to `.data`
   };
 
   void undo();

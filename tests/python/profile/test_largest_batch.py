@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import gc
 import json
 import subprocess
@@ -10,6 +11,7 @@ import torch
 from exactness import differences
 from support import resident_bytes
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import slimgrad
 
@@ -109,6 +111,61 @@ def test_it_changes_nothing(trained, budget):
     assert differences(before, everything()) == []
     assert found.slim >= found.plain > 1000
     assert str(found) == f"largest batch: {found.plain} plain, {found.slim} with slimgrad"
+
+
+def stepped_in_backward(model):
+    optimizers = {weight: torch.optim.Adam([weight], amsgrad=True) for weight in model.parameters()}
+    for weight in optimizers:
+        weight.register_post_accumulate_grad_hook(lambda w: (optimizers[w].step(), optimizers[w].zero_grad()) and None)
+    return lambda x: model(x).square().mean().backward(), lambda: [o.state_dict() for o in optimizers.values()]
+
+
+def with_a_teacher(model):
+    teacher = copy.deepcopy(model).requires_grad_(False)
+
+    def step(x):
+        (model(x) - teacher(x + 1)).square().mean().backward()
+        for weight in teacher.parameters():
+            weight.data = 0.9 * weight.data
+
+    return step, teacher.state_dict
+
+
+def with_state_in_python(model):
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)
+
+    def closure(x):
+        optimizer.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        return loss
+
+    return lambda x: optimizer.step(lambda: closure(x)), optimizer.state_dict
+
+
+@pytest.mark.parametrize("call", ["largest_batch", "profile"])
+@pytest.mark.parametrize("recipe", [stepped_in_backward, with_a_teacher, with_state_in_python])
+def test_a_rehearsal_leaves_no_trace_in_other_recipes(recipe, call):
+    def run(rehearsed):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)), torch.randn(8, 64)
+        step, state = recipe(model)
+        if rehearsed and call == "profile":
+            slimgrad.profile(lambda: step(x))
+        else:
+            step(x)
+        if rehearsed and call == "largest_batch":
+            slimgrad.largest_batch(lambda size: lambda: step(torch.randn(size, 64)), limit_leaving(200))
+        leaves = tree_leaves([model.state_dict(), state()])
+        return [torch.as_tensor(leaf) for leaf in leaves if leaf is not None]
+
+    assert differences(run(rehearsed=False), run(rehearsed=True)) == []
+
+
+def test_a_lazy_layer_is_refused_and_stays_whole():
+    model = nn.Sequential(nn.LazyLinear(8), nn.Tanh())
+    with pytest.raises(RuntimeError, match=r"a LazyLinear has no weights yet.*Run the model once first"):
+        slimgrad.largest_batch(lambda size: lambda: model(torch.ones(size, 4)).sum().backward(), limit_leaving(200))
+    assert model(torch.ones(2, 4)).shape == (2, 8)
 
 
 def test_it_tries_nothing_that_would_not_fit():
