@@ -115,8 +115,13 @@ def test_it_changes_nothing(trained, budget):
 
 def stepped_in_backward(model):
     optimizers = {weight: torch.optim.Adam([weight], amsgrad=True) for weight in model.parameters()}
+
+    def update(weight):
+        optimizers[weight].step()
+        optimizers[weight].zero_grad()
+
     for weight in optimizers:
-        weight.register_post_accumulate_grad_hook(lambda w: (optimizers[w].step(), optimizers[w].zero_grad()) and None)
+        weight.register_post_accumulate_grad_hook(update)
     return lambda x: model(x).square().mean().backward(), lambda: [o.state_dict() for o in optimizers.values()]
 
 
