@@ -9,4 +9,4 @@ from ._native import _C
 
 _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_C.scope.INTERCEPT_KEY)  # for those defined later
 for _operator in _ops._higher_order_ops.values():
-    _operator.fallthrough(_C.scope.INTERCEPT_KEY)  # type: ignore[no-untyped-call]
+    _operator.fallthrough(_C.scope.INTERCEPT_KEY)

@@ -10,6 +10,7 @@
 namespace slimgrad::detail {
 
 using SaveId = int32_t;
+
 struct Save {
   enum class Form {
     kAsItIs,   ///< In the program's own memory, as plain PyTorch has it.
