@@ -48,7 +48,8 @@ void free_marked_allocation(void* data) {
 bool is_open_to_other_processes(c10::StorageImpl& storage) {
   const at::DataPtr& data = owning_data_ptr(storage);
   if (const auto* mapping = at::MapAllocator::fromDataPtr(data)) {
-    return (mapping->flags() & (at::ALLOCATOR_MAPPED_SHARED | at::ALLOCATOR_MAPPED_SHAREDMEM)) != 0;
+    constexpr unsigned kShared = at::ALLOCATOR_MAPPED_SHARED | at::ALLOCATOR_MAPPED_SHAREDMEM;
+    return (static_cast<unsigned>(mapping->flags()) & kShared) != 0;
   }
   return data.device().is_cpu() && storage.resizable() && data.get() != data.get_context();
 }
