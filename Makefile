@@ -14,6 +14,8 @@ DEVICE ?= cpu
 CMAKE_FLAGS ?=
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.venv/borrowed:$(PATH)
+# Packages are installed without bytecode. Unless Python may cache it, each process of a test compiles PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 CXX_FILES = $(shell find include src python tests examples benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 CONFIGURE = cmake -S . -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python -DSLIMGRAD_DEVELOP=ON

@@ -9,6 +9,10 @@ file(GLOB plan_tests CONFIGURE_DEPENDS plan/*.cpp)
 add_executable(plan_test ${plan_tests})
 target_link_libraries(plan_test PRIVATE slimgrad_plan GTest::gtest_main)
 add_test(NAME plan COMMAND plan_test)
+if(SLIMGRAD_SANITIZE)  # unlike the rest, these are quick to compile and slow to run
+  target_compile_options(slimgrad_plan PRIVATE -O1)
+  target_compile_options(plan_test PRIVATE -O1)
+endif()
 
 file(GLOB_RECURSE tests CONFIGURE_DEPENDS *.cpp)
 list(REMOVE_ITEM tests ${plan_tests})
