@@ -56,6 +56,7 @@ add_library(slimgrad::slimgrad ALIAS slimgrad)
 target_include_directories(slimgrad PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(slimgrad PUBLIC slimgrad::torch)
 slimgrad_configure(slimgrad)
+include(cmake/SlimgradXxHash.cmake)
 include(cmake/SlimgradCuda.cmake)
 
 if(NOT SKBUILD)  # a wheel holds only the Python package

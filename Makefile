@@ -56,7 +56,7 @@ test-accelerator: build .venv/dev.stamp
 	$(PYTEST) -n $(TEST_JOBS) --dist loadfile tests/accelerator
 
 test-gpu:
-	@SLIMGRAD_TEST_DEVICE=cuda $(ON_GPU) -m pytest -q -rs $(PYTEST_FLAGS) tests/python/test_cuda_kernels.py tests/accelerator
+	@SLIMGRAD_TEST_DEVICE=cuda $(ON_GPU) -m pytest -q -rs $(PYTEST_FLAGS) tests/python/kernels/test_cuda_kernels.py tests/accelerator
 
 # The C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer.
 test-asan: | .venv/build.stamp

@@ -42,6 +42,7 @@ def compiler_flags() -> list[str]:
     return [
         "-std=c++20",
         "-DSLIMGRAD_WITH_CUDA",
+        "-DSLIMGRAD_XXH3=XXH3_64bits_withSeed",
         *(f"-isystem{path}" for path in system),
         *(f"-I{path}" for path in own),
     ]

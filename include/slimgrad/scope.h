@@ -17,7 +17,7 @@
 namespace slimgrad {
 namespace detail {
 class ScopeState;
-class Session;
+class ScopeDispatcher;
 }  // namespace detail
 
 /// As `budget_bytes`: the least that is possible without thrashing. It never throws BudgetError.
@@ -92,9 +92,9 @@ class Scope {
 
    private:
     friend class Scope;
-    explicit Guard(std::unique_ptr<detail::Session> session);
+    explicit Guard(std::unique_ptr<detail::ScopeDispatcher> session);
 
-    std::unique_ptr<detail::Session> session_;
+    std::unique_ptr<detail::ScopeDispatcher> session_;
     int exceptions_at_entry_;
   };
 

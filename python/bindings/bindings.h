@@ -10,7 +10,7 @@ namespace py = pybind11;
 
 void install_hook_stack();
 void bind_functional(py::module_& parent);
-void install_place_finder(py::module_& module);
+void install_module_finder(py::module_& module);
 void bind_scope(py::module_& parent);
 void bind_profile(py::module_& parent);
 void bind_checkpoint(py::module_& parent);

@@ -5,7 +5,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings.h"
-#include "scope/saved.h"
+#include "scope/packed_tensor.h"
 #include "torch/saved_tensor_hook.h"
 
 namespace slimgrad::python {

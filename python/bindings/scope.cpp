@@ -92,7 +92,7 @@ void bind_scope(py::module_& parent) {
   py::class_<Pause>(module, "Pause").def(py::init()).def("end", [](Pause& pause) { pause.guard.reset(); });
 
   detail::Step::device_warning_handler = new WarnInPython;
-  install_place_finder(module);
+  install_module_finder(module);
 }
 
 }  // namespace slimgrad::python

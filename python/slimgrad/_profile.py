@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from ._names import name_modules
 from ._native import _C
-from ._rehearsal import instances_of, lazy_layers_refused, optimizers_put_back
+from ._trial_run import instances_of, lazy_layers_refused, optimizers_put_back
 from ._scope import _to_bytes
 
 Profile = _C.profile.Profile

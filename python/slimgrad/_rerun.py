@@ -24,7 +24,7 @@ def uncompiled(function: _Function) -> _Function:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Place:
+class _TensorSlot:
     index: int
 
 
@@ -32,16 +32,16 @@ def take_tensors(data: Any) -> tuple[Any, list[Tensor]]:
     """A snapshot of `data` with a mark in place of each tensor, and the tensors."""
     tensors: list[Tensor] = []
 
-    def take(tensor: Tensor) -> _Place:
+    def take(tensor: Tensor) -> _TensorSlot:
         tensors.append(tensor)
-        return _Place(len(tensors) - 1)
+        return _TensorSlot(len(tensors) - 1)
 
     return _snapshot(data, Tensor, take, ()), tensors
 
 
 def put_tensors(skeleton: Any, tensors: list[Tensor]) -> Any:
     """The reverse of `take_tensors`. The skeleton can be used again."""
-    return _snapshot(skeleton, _Place, lambda place: tensors[place.index], ())
+    return _snapshot(skeleton, _TensorSlot, lambda place: tensors[place.index], ())
 
 
 def _snapshot(data: Any, kind: type, replace: Callable[[Any], Any], parents: tuple[int, ...]) -> Any:

@@ -16,7 +16,7 @@ from . import _higher_order, _names  # noqa: F401  (each sets itself up on impor
 from ._native import _C
 
 Size = int | str | None
-Place = str | os.PathLike[str] | None
+OffloadTarget = str | os.PathLike[str] | None
 ScopeStats = _C.scope.ScopeStats
 _TensorT = TypeVar("_TensorT", bound=torch.Tensor)
 
@@ -57,7 +57,7 @@ def _to_place(offload: object) -> bytes | None:
     raise ValueError(f'slimgrad: offload={offload!r} is no place to offload to. Give "cpu", a folder, or None.')
 
 
-def _load_scope(budget: Size, limit: Size, offload: Place, verify: bool) -> "Scope":
+def _load_scope(budget: Size, limit: Size, offload: OffloadTarget, verify: bool) -> "Scope":
     """Pickles refer to this by name. A model must open on a machine that lacks its folder."""
     try:
         return Scope(budget, limit, offload, verify)
@@ -86,7 +86,7 @@ class Scope:
         self,
         budget: Size = None,
         limit: Size = None,
-        offload: Place = None,
+        offload: OffloadTarget = None,
         verify: bool = False,
     ) -> None:
         if budget is not None and limit is not None:

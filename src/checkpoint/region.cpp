@@ -27,7 +27,7 @@ c10::DeviceType main_device_type(at::TensorList tensors) {
 }
 
 // Up front, because the function may seed them, or draw from them, without calling an operator.
-void record_default_generators(Journal& journal, at::TensorList inputs) {
+void record_default_generators(UndoLog& journal, at::TensorList inputs) {
   journal.record_generator(at::globalContext().defaultGenerator(c10::kCPU));
   for (const at::Tensor& input : inputs) {
     if (!input.is_cpu() && !input.is_meta())
@@ -71,14 +71,14 @@ class Region::FirstRun final : public Watcher {
 
   void run(at::TensorList inputs, c10::function_ref<void()> function) {
     for (const at::Tensor& input : inputs) region_.fingerprints_.add_input(input);
-    record_default_generators(region_.journal_, inputs);
+    record_default_generators(region_.undo_log_, inputs);
     watch(function);  // if it throws, what it saved stays kept
     if (region_.slots_.empty() && !region_.options_.counters) return;
 
     const int64_t plain_bytes = saved_activation_bytes();
     region_.release_values();
     region_.may_stop_early_ = has_skippable_tail();
-    region_.journal_.forget_dead();
+    region_.undo_log_.forget_dead();
     region_.fingerprints_.forget_dead();
     for (const c10::Storage& storage : region_.fingerprints_.storages()) {
       if (storage.sym_nbytes() == 0) region_.freed_.push_back(storage.unsafeGetStorageImpl());
@@ -100,16 +100,16 @@ class Region::FirstRun final : public Watcher {
 
   void before_write(const at::Tensor& tensor) override {
     if (!region_.fingerprints_.is_captured(tensor)) return region_.inputs_.protect(tensor);
-    region_.journal_.record_version(tensor);
+    region_.undo_log_.record_version(tensor);
     // Compiled code allocates out of our sight, and passes its buffers as `out=`. What nobody read needs no copy.
-    if (region_.fingerprints_.was_read(tensor)) region_.journal_.record_contents(tensor);
+    if (region_.fingerprints_.was_read(tensor)) region_.undo_log_.record_contents(tensor);
   }
 
   void before_new_data(const at::Tensor& tensor) override {
-    if (region_.fingerprints_.is_captured(tensor)) region_.journal_.record_data(tensor);
+    if (region_.fingerprints_.is_captured(tensor)) region_.undo_log_.record_data(tensor);
   }
 
-  void before_draw(const at::Generator& generator) override { region_.journal_.record_generator(generator); }
+  void before_draw(const at::Generator& generator) override { region_.undo_log_.record_generator(generator); }
 
   // Weights and other captured tensors don't count: they are there whether or not autograd saves them.
   [[nodiscard]] int64_t saved_activation_bytes() const {
@@ -141,8 +141,8 @@ class Region::SecondRun final : public Watcher {
       present_.rewind_tensors(nullptr);
     });
     record_storages();
-    region_.journal_.rewind_generators(&present_);
-    if (rewind_tensors) region_.journal_.rewind_tensors(&present_);
+    region_.undo_log_.rewind_generators(&present_);
+    if (rewind_tensors) region_.undo_log_.rewind_tensors(&present_);
     try {
       watch([&] { region_.again_(inputs); });
     } catch (const std::exception&) {
@@ -190,7 +190,7 @@ class Region::SecondRun final : public Watcher {
 
   Region& region_;
   Fingerprints& fingerprints_;
-  Journal present_;  // how things stood when this run began
+  UndoLog present_;  // how things stood when this run began
   std::unordered_map<Fingerprint, std::shared_ptr<Slot>> missing_;
   std::unordered_set<const void*> empty_;
 };
@@ -266,7 +266,7 @@ void Region::refill(const Slot& needed) {
   }
   recompute();
   // A function that updates a buffer only when it isn't recomputing expects to find it updated.
-  if (!needed.value.defined() && journal_.has_tensors()) recompute(/*rewind_tensors=*/false);
+  if (!needed.value.defined() && undo_log_.has_tensors()) recompute(/*rewind_tensors=*/false);
   if (needed.value.defined()) return;
 
   release_values();

@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "checkpoint/fingerprints.h"
-#include "checkpoint/journal.h"
 #include "checkpoint/stored_inputs.h"
+#include "replay/undo_log.h"
 #include "torch/forward_state.h"
 
 namespace slimgrad::detail {
@@ -65,7 +65,7 @@ class Region : public std::enable_shared_from_this<Region> {
   StoredInputs inputs_;
   ForwardState state_;
   Fingerprints fingerprints_;
-  Journal journal_;
+  UndoLog undo_log_;
   std::vector<const void*> freed_;  // the storages that the first run left empty
   bool held_ = false;
   bool may_stop_early_ = false;

@@ -11,7 +11,7 @@
 #include <string_view>
 #include <utility>
 
-#include "checkpoint/journal.h"
+#include "replay/undo_log.h"
 #include "torch/forward_state.h"
 #include "torch/kernel_state.h"
 

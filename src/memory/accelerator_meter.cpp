@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <mutex>
 
-#include "memory/appetite.h"
+#include "rules/allocation_estimate.h"
 #include "torch/observed_call.h"
 #include "torch/placement.h"
 #include "torch/stack.h"
@@ -139,13 +139,13 @@ std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunction& f
   running->caller = innermost_operator;
   running->call = hash_of_call(function.name(), arguments);
   running->allocated_before = now->allocated;
-  if (const auto bytes = remembered_appetite(running->call)) {
+  if (const auto bytes = remembered_allocation(running->call)) {
     running->expected_bytes = *bytes;
   } else {
     const auto name = function.operator_name();
     const auto op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
     if (!op) return nullptr;
-    running->expected_bytes = guess_appetite(*op, arguments, device->type());
+    running->expected_bytes = estimate_allocation(*op, arguments, device->type());
     running->tunes = at::globalContext().benchmarkCuDNN() && name->name.find("convolution") != std::string::npos;
   }
 
@@ -175,7 +175,7 @@ void after_operator(const at::RecordFunction& /*function*/, at::ObserverContext*
     running.caller->nested_bytes += now->allocated - running.allocated_before;
   }
   if (running.is_repeated || std::uncaught_exceptions() > running.exceptions) return;
-  remember_appetite(running.call, running.tunes ? running.expected_bytes : running.own_bytes(*now));
+  remember_allocation(running.call, running.tunes ? running.expected_bytes : running.own_bytes(*now));
 }
 
 class AcceleratorMeter final : public Meter {

@@ -30,7 +30,7 @@ constexpr int kStepsPerTrim = 8;
 //  2. the allocating thread;
 //  3. in backward, the thread that this one last allocated for, unless it has allocated outside backward since. That
 //     covers the nodes which name no such thread: those of leaves, and those that backward itself has made.
-// PyTorch's helper threads can't be traced to their caller, so every meter pays for them. All others are strangers.
+// PyTorch's helper threads can't be traced to their caller, so every meter pays for them. All others are other_threads.
 struct Charge {
   uint64_t serial = 0;
   ThreadId thread = ThreadId::kNone;
@@ -39,7 +39,7 @@ struct Charge {
 
 struct Account {
   Charge since;
-  Meter::Strangers strangers = Meter::Strangers::kCounted;
+  Meter::OtherThreads other_threads = Meter::OtherThreads::kCounted;
   // Changed under the allocator's lock, and read without it several times an operator.
   std::atomic<int64_t> live_bytes = 0;
   std::atomic<int64_t> peak_bytes = 0;
@@ -49,7 +49,7 @@ struct Account {
   [[nodiscard]] bool pays(const Charge& charge) const {
     if (charge.serial < since.serial) return false;
     if (charge.thread != ThreadId::kNone) return charge.thread == since.thread;
-    return charge.is_for_all || strangers == Meter::Strangers::kCounted;
+    return charge.is_for_all || other_threads == Meter::OtherThreads::kCounted;
   }
 };
 
@@ -223,7 +223,9 @@ class CountingAllocator final : public c10::Allocator {
 
 class CpuMeter final : public Meter {
  public:
-  explicit CpuMeter(Strangers strangers) : account_{.strangers = strangers} { allocator_.open(account_); }
+  explicit CpuMeter(OtherThreads other_threads) : account_{.other_threads = other_threads} {
+    allocator_.open(account_);
+  }
   ~CpuMeter() override { allocator_.close(account_); }
   CpuMeter(const CpuMeter&) = delete;
   CpuMeter& operator=(const CpuMeter&) = delete;
@@ -249,8 +251,8 @@ class CpuMeter final : public Meter {
 
 }  // namespace
 
-std::unique_ptr<Meter> start_cpu_meter(Meter::Strangers strangers) {
-  return std::make_unique<CpuMeter>(strangers);
+std::unique_ptr<Meter> start_cpu_meter(Meter::OtherThreads other_threads) {
+  return std::make_unique<CpuMeter>(other_threads);
 }
 
 PagePoolLease::PagePoolLease() : active_(CountingAllocator::instance().lease()) {}

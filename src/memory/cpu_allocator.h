@@ -6,7 +6,7 @@
 
 namespace slimgrad::detail {
 
-std::unique_ptr<Meter> start_cpu_meter(Meter::Strangers strangers);
+std::unique_ptr<Meter> start_cpu_meter(Meter::OtherThreads other_threads);
 
 /// While one lives, large tensors come from the page pool, unless SLIMGRAD_PAGE_POOL=0.
 class PagePoolLease {

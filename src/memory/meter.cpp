@@ -5,8 +5,8 @@
 
 namespace slimgrad::detail {
 
-std::unique_ptr<Meter> Meter::start(c10::Device device, Strangers strangers) {
-  return device.is_cpu() ? start_cpu_meter(strangers) : start_accelerator_meter(device);
+std::unique_ptr<Meter> Meter::start(c10::Device device, OtherThreads other_threads) {
+  return device.is_cpu() ? start_cpu_meter(other_threads) : start_accelerator_meter(device);
 }
 
 }  // namespace slimgrad::detail

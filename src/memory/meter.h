@@ -24,9 +24,9 @@ class PressureListener {
 class Meter {
  public:
   /// What becomes of the CPU tensors of threads that work for no meter, such as a data loader's.
-  enum class Strangers { kCounted, kIgnored };
+  enum class OtherThreads { kCounted, kIgnored };
 
-  static std::unique_ptr<Meter> start(c10::Device device, Strangers strangers = Strangers::kCounted);
+  static std::unique_ptr<Meter> start(c10::Device device, OtherThreads other_threads = OtherThreads::kCounted);
   virtual ~Meter() = default;
 
   [[nodiscard]] virtual int64_t live_bytes() = 0;

@@ -6,9 +6,9 @@
 #include <optional>
 #include <utility>
 
+#include "plan/approximate_model.h"
 #include "plan/search.h"
 #include "plan/simulator.h"
-#include "plan/sketch.h"
 
 namespace slimgrad::detail::plan {
 namespace {
@@ -129,7 +129,7 @@ class Planner {
     if (goal_.offload.capacity_bytes > 0) with_transfers = with_transfers_as_replays(*trace_, goal_.offload);
     for (const bool from_best : {false, true}) {
       if (from_best && (!best || best->replay_seconds == 0)) return;
-      Sketch sketch(with_transfers ? *with_transfers : *trace_, with_budget(goal_, bytes));
+      ApproximateModel sketch(with_transfers ? *with_transfers : *trace_, with_budget(goal_, bytes));
       Search search(sketch, sketch.work() + work_left() / (from_best ? 2 : 3));
       if (from_best) search.adopt(best->evict);
       search.fit();
@@ -190,7 +190,7 @@ class Planner {
   /// What the scheduler does unaided, less the evictions that don't lower the peak.
   Plan free_plan() {
     Plan unaided = unaided_plan(goal_);
-    Sketch sketch(*trace_, goal_);
+    ApproximateModel sketch(*trace_, goal_);
     Search search(sketch, most_work_);
     search.adopt(unaided.evict);
     sketch.raise_budget(std::max(sketch.excess().highest(), unaided.peak_bytes - goal_.budget_bytes));

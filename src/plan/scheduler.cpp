@@ -3,18 +3,18 @@
 #include <algorithm>
 #include <utility>
 
-#include "plan/keeper.h"
+#include "plan/evictor.h"
 #include "plan/simulator.h"
 
 namespace slimgrad::detail::plan {
 
 struct Scheduler::State {
-  State(Executor& executor, const Goal& goal) : keeper(trace, executor, goal) {}
+  State(Executor& executor, const Goal& goal) : evictor(trace, executor, goal) {}
 
   [[nodiscard]] OpId now() const { return static_cast<OpId>(trace.ops.size()); }
 
   Trace trace;
-  Keeper keeper;
+  Evictor evictor;
   bool in_backward = false;
   OpId ops_when_aimed = 0;
   Aim aim;
@@ -25,17 +25,17 @@ Scheduler::Scheduler(Executor& executor, const Goal& goal) : state_(std::make_un
 Scheduler::~Scheduler() = default;
 
 void Scheduler::set_goal(const Goal& goal) {
-  if (goal != state_->keeper.goal()) state_->ops_when_aimed = 0;
-  state_->keeper.set_goal(goal);
+  if (goal != state_->evictor.goal()) state_->ops_when_aimed = 0;
+  state_->evictor.set_goal(goal);
 }
 
 void Scheduler::follow(std::shared_ptr<const Plan> plan, bool exact) {
-  state_->keeper.follow(std::move(plan), exact);
+  state_->evictor.follow(std::move(plan), exact);
 }
 
 ValueId Scheduler::add_source() {
   state_->trace.values.emplace_back();
-  state_->keeper.add_source();
+  state_->evictor.add_source();
   return static_cast<ValueId>(state_->trace.values.size()) - 1;
 }
 
@@ -50,19 +50,19 @@ OpId Scheduler::add_op(Op op, std::span<const int64_t> output_bytes) {
   }
   trace.ops.push_back(std::move(op));
   state_->in_backward = false;
-  state_->keeper.add_op();
+  state_->evictor.add_op();
   return id;
 }
 
 void Scheduler::save(ValueId value, OpId by) {
   state_->trace.values[value].saved_by.push_back(by);
-  state_->keeper.save(value, by);
+  state_->evictor.save(value, by);
 }
 
-void Scheduler::release(ValueId value) {
+void Scheduler::on_program_release(ValueId value) {
   OpId& released = state_->trace.values[value].released;
   released = std::min(released, state_->now());
-  state_->keeper.release(value);
+  state_->evictor.on_program_release(value);
 }
 
 void Scheduler::pin(ValueId value) {
@@ -70,7 +70,7 @@ void Scheduler::pin(ValueId value) {
 }
 
 bool Scheduler::is_relied_on(ValueId value) const {
-  return state_->keeper.is_relied_on(value);
+  return state_->evictor.is_relied_on(value);
 }
 
 void Scheduler::discard(ValueId value) {
@@ -79,15 +79,15 @@ void Scheduler::discard(ValueId value) {
     entry.released = state_->now();
     entry.discarded = true;
   }
-  state_->keeper.discard(value);
+  state_->evictor.discard(value);
 }
 
 void Scheduler::forget_discarded() {
-  state_->keeper.forget_discarded();
+  state_->evictor.forget_discarded();
 }
 
 bool Scheduler::make_room(int64_t incoming_bytes) {
-  return state_->keeper.make_room(incoming_bytes);
+  return state_->evictor.make_room(incoming_bytes);
 }
 
 void Scheduler::begin_backward() {
@@ -95,24 +95,24 @@ void Scheduler::begin_backward() {
   state.in_backward = true;
   // A backward that builds a graph begins anew at every node, and a forecast for each would take quadratic time.
   if (state.now() > state.ops_when_aimed + state.ops_when_aimed / 8) {
-    state.aim = choose_aim(state.keeper);
+    state.aim = choose_aim(state.evictor);
     state.ops_when_aimed = state.now();
   }
-  state.keeper.begin_backward(state.aim);
+  state.evictor.begin_backward(state.aim);
 }
 
 void Scheduler::fetch(ValueId value, OpId by) {
   state_->in_backward = true;
-  state_->keeper.fetch(value, by);
+  state_->evictor.fetch(value, by);
 }
 
-void Scheduler::unsave(ValueId value, OpId by) {
-  if (!state_->in_backward && !state_->keeper.has_fetched(by)) {
+void Scheduler::on_autograd_release(ValueId value, OpId by) {
+  if (!state_->in_backward && !state_->evictor.has_fetched(by)) {
     std::vector<OpId>& saved_by = state_->trace.values[value].saved_by;
     const auto entry = std::find(saved_by.rbegin(), saved_by.rend(), by);
     if (entry != saved_by.rend()) saved_by.erase(std::next(entry).base());
   }
-  state_->keeper.unsave(value, by);
+  state_->evictor.on_autograd_release(value, by);
 }
 
 const Trace& Scheduler::trace() const {
@@ -124,21 +124,21 @@ Baseline& Scheduler::baseline(OpId op) {
 }
 
 bool Scheduler::is_available(ValueId value) const {
-  return state_->keeper.ledger().is_available(value);
+  return state_->evictor.liveness().is_available(value);
 }
 
 bool Scheduler::is_awaited(ValueId value) const {
-  const Ledger::ValueState& state = state_->keeper.ledger()[value];
+  const Liveness::ValueState& state = state_->evictor.liveness()[value];
   return state.wanted() && !state.held;
 }
 
 int64_t Scheduler::held_bytes() const {
-  return state_->keeper.ledger().held_bytes();
+  return state_->evictor.liveness().held_bytes();
 }
 
 bool Scheduler::backward_fits() const {
-  const Keeper& keeper = state_->keeper;
-  return keeper.goal().kind != Goal::Kind::kBudget || backward_stays_within(keeper, keeper.asked_bytes());
+  const Evictor& evictor = state_->evictor;
+  return evictor.goal().kind != Goal::Kind::kBudget || backward_stays_within(evictor, evictor.asked_bytes());
 }
 
 }  // namespace slimgrad::detail::plan

@@ -80,7 +80,7 @@ class Scheduler {
 
   /// The program has let go of `value`. It is evicted now, or held until its room is needed. Holding a value that
   /// nobody saved is allowed under a budget, where it shortens replays or makes them possible.
-  void release(ValueId value);
+  void on_program_release(ValueId value);
 
   /// `value` is never evicted while it is saved.
   void pin(ValueId value);
@@ -109,7 +109,7 @@ class Scheduler {
   /// isn't evicted until `by` has unsaved it or another operator fetches.
   void fetch(ValueId value, OpId by);
 
-  void unsave(ValueId value, OpId by);
+  void on_autograd_release(ValueId value, OpId by);
 
   // What is known.
 

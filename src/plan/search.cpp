@@ -8,7 +8,7 @@
 namespace slimgrad::detail::plan {
 
 bool Search::flip(ValueId value) {
-  if (!sketch_->flip(value)) return false;
+  if (!model_->flip(value)) return false;
   flips_.push_back(value);
   return true;
 }
@@ -16,15 +16,15 @@ bool Search::flip(ValueId value) {
 void Search::adopt(const std::vector<bool>& evict) {
   // Holds go first, as they keep the evictions from reaching far back.
   for (const bool evicting : {false, true}) {
-    for (size_t i = sketch_->choices().size(); i-- > 0;) {
-      const ValueId value = sketch_->choices()[i];
-      if (evict[value] == evicting && sketch_->is_evicted(value) != evicting && !is_exhausted()) flip(value);
+    for (size_t i = model_->choices().size(); i-- > 0;) {
+      const ValueId value = model_->choices()[i];
+      if (evict[value] == evicting && model_->is_evicted(value) != evicting && !is_exhausted()) flip(value);
     }
   }
 }
 
 void Search::fit(ValueId barred) {
-  Sketch& sketch = *sketch_;
+  ApproximateModel& sketch = *model_;
   using Offer = std::pair<double, ValueId>;
   const auto is_open = [&](ValueId value) {
     return value != barred && !sketch.is_evicted(value) && sketch.is_read(value);
@@ -60,7 +60,7 @@ void Search::fit(ValueId barred) {
 }
 
 void Search::prune() {
-  Sketch& sketch = *sketch_;
+  ApproximateModel& sketch = *model_;
   const auto saving = [&](ValueId value) {
     const auto change = sketch.is_evicted(value) && sketch.is_read(value) ? sketch.price(value) : std::nullopt;
     return change && change->area <= 0 ? -change->seconds : 0;
@@ -80,7 +80,7 @@ void Search::prune() {
 }
 
 bool Search::try_holding(size_t first_choice, int count) {
-  Sketch& sketch = *sketch_;
+  ApproximateModel& sketch = *model_;
   const int64_t area = sketch.excess().area();
   const double seconds = sketch.seconds();
   flips_.clear();
@@ -100,17 +100,17 @@ bool Search::try_holding(size_t first_choice, int count) {
 }
 
 bool Search::improve() {
-  const double seconds = sketch_->seconds();
-  const std::span<const ValueId> choices = sketch_->choices();
+  const double seconds = model_->seconds();
+  const std::span<const ValueId> choices = model_->choices();
   for (bool helped = true; helped;) {
     helped = false;
     for (const int count : {1, 4}) {
       for (size_t i = choices.size(); i-- > 0 && !is_exhausted();) {
-        if (sketch_->is_evicted(choices[i]) && sketch_->is_read(choices[i]) && try_holding(i, count)) helped = true;
+        if (model_->is_evicted(choices[i]) && model_->is_read(choices[i]) && try_holding(i, count)) helped = true;
       }
     }
   }
-  return sketch_->seconds() < seconds;
+  return model_->seconds() < seconds;
 }
 
 }  // namespace slimgrad::detail::plan

@@ -3,14 +3,14 @@
 
 #include <vector>
 
-#include "plan/sketch.h"
+#include "plan/approximate_model.h"
 
 namespace slimgrad::detail::plan {
 
 /// Each call stops early once the sketch has done `most_work` in all.
 class Search {
  public:
-  Search(Sketch& sketch, int64_t most_work) : sketch_(&sketch), most_work_(most_work) {}
+  Search(ApproximateModel& sketch, int64_t most_work) : model_(&sketch), most_work_(most_work) {}
 
   /// Makes the sketch's evictions those of `evict`, as far as they are allowed.
   void adopt(const std::vector<bool>& evict);
@@ -25,14 +25,14 @@ class Search {
   /// Returns whether anything changed.
   bool improve();
 
-  [[nodiscard]] int64_t work() const { return sketch_->work() + work_; }
+  [[nodiscard]] int64_t work() const { return model_->work() + work_; }
 
  private:
   [[nodiscard]] bool is_exhausted() const { return work() >= most_work_; }
   bool flip(ValueId value);
   bool try_holding(size_t first_choice, int count);
 
-  Sketch* sketch_;
+  ApproximateModel* model_;
   int64_t most_work_;
   int64_t work_ = 0;
   std::vector<ValueId> flips_;

@@ -11,17 +11,17 @@ namespace {
 /// A keeper, and an executor for it whose memory is a baseline plus what the keeper holds.
 class DryRun final : public Executor {
  public:
-  DryRun(const Trace& trace, const Goal& goal) : keeper(trace, *this, goal), touched_(trace.values.size()) {
+  DryRun(const Trace& trace, const Goal& goal) : evictor(trace, *this, goal), touched_(trace.values.size()) {
     forecast.evicted.resize(trace.values.size());
   }
-  explicit DryRun(Keeper start) : keeper(std::move(start)) { keeper.set_executor(*this); }
+  explicit DryRun(Evictor start) : evictor(std::move(start)) { evictor.set_executor(*this); }
   DryRun(const DryRun&) = delete;
   DryRun& operator=(const DryRun&) = delete;
 
-  [[nodiscard]] int64_t live_bytes() const override { return baseline_bytes_ + keeper.ledger().held_bytes(); }
+  [[nodiscard]] int64_t live_bytes() const override { return baseline_bytes_ + evictor.liveness().held_bytes(); }
 
   void replay(OpId op, bool in_place) override {
-    const Trace& trace = keeper.ledger().trace();
+    const Trace& trace = evictor.liveness().trace();
     forecast.peak_bytes = std::max(forecast.peak_bytes, live_bytes() + replay_bytes(trace, op, in_place));
     forecast.replay_seconds += trace.ops[op].seconds;
     forecast.work += 2;
@@ -33,45 +33,45 @@ class DryRun final : public Executor {
   }
 
   bool store(ValueId value) override {
-    forecast.replay_seconds += keeper.goal().offload.one_way_seconds(keeper.ledger()[value].bytes);
+    forecast.replay_seconds += evictor.goal().offload.one_way_seconds(evictor.liveness()[value].bytes);
     return true;
   }
 
   void load(ValueId value, int64_t /*level_bytes*/) override {
-    const int64_t bytes = keeper.ledger()[value].bytes;
+    const int64_t bytes = evictor.liveness()[value].bytes;
     forecast.peak_bytes = std::max(forecast.peak_bytes, live_bytes() + bytes);
-    forecast.replay_seconds += keeper.goal().offload.one_way_seconds(bytes);
+    forecast.replay_seconds += evictor.goal().offload.one_way_seconds(bytes);
   }
 
   void move_to(int64_t baseline_bytes) {
     baseline_bytes_ = baseline_bytes;
-    keeper.make_room(0);
+    evictor.make_room(0);
     forecast.peak_bytes = std::max(forecast.peak_bytes, live_bytes());
   }
 
   /// Stops early once it is over `limit_bytes`, or thrashes while there is a limit.
   void run_backward(Aim aim, int64_t limit_bytes) {
-    const Ledger& ledger = keeper.ledger();
-    keeper.begin_backward(aim);
+    const Liveness& liveness = evictor.liveness();
+    evictor.begin_backward(aim);
     std::vector<ValueId> saved;
-    for (OpId op = ledger.op_count() - 1; op >= 0; --op) {
+    for (OpId op = liveness.op_count() - 1; op >= 0; --op) {
       saved.clear();
-      ledger.for_each_saved(op, [&](ValueId value) { saved.push_back(value); });
+      liveness.for_each_saved(op, [&](ValueId value) { saved.push_back(value); });
       std::ranges::reverse(saved);
-      const Baseline& baseline = ledger.trace().ops[op].baseline;
+      const Baseline& baseline = liveness.trace().ops[op].baseline;
       move_to(baseline.waiting_bytes);
       for (const ValueId value : saved) {
         touch(value);
-        keeper.fetch(value, op);
+        evictor.fetch(value, op);
       }
       move_to(baseline.backward_bytes);
-      for (const ValueId value : saved) keeper.unsave(value, op);
-      forecast.thrashes = forecast.thrashes || keeper.is_thrashing();
+      for (const ValueId value : saved) evictor.on_autograd_release(value, op);
+      forecast.thrashes = forecast.thrashes || evictor.is_thrashing();
       if (limit_bytes != kUnlimited && !forecast.fits(limit_bytes)) break;
     }
   }
 
-  Keeper keeper;
+  Evictor evictor;
   Forecast forecast;
 
  private:
@@ -83,20 +83,20 @@ class DryRun final : public Executor {
   std::vector<bool> touched_;
 };
 
-Forecast forecast_backward(const Keeper& keeper, Aim aim) {
-  DryRun run(keeper);
+Forecast forecast_backward(const Evictor& evictor, Aim aim) {
+  DryRun run(evictor);
   run.run_backward(aim, aim.bytes);
   return std::move(run.forecast);
 }
 
 /// What no choice can get under: an operator's backward with all that it reads.
-int64_t backward_floor_bytes(const Ledger& ledger) {
+int64_t backward_floor_bytes(const Liveness& liveness) {
   int64_t floor_bytes = 0;
-  std::vector<OpId> counted_for(ledger.value_count(), kNone);
-  for (OpId op = 0; op < ledger.op_count(); ++op) {
-    int64_t bytes = ledger.trace().ops[op].baseline.backward_bytes;
-    ledger.for_each_saved(op, [&](ValueId value) {
-      if (!ledger[value].in_program && std::exchange(counted_for[value], op) != op) bytes += ledger[value].bytes;
+  std::vector<OpId> counted_for(liveness.value_count(), kNone);
+  for (OpId op = 0; op < liveness.op_count(); ++op) {
+    int64_t bytes = liveness.trace().ops[op].baseline.backward_bytes;
+    liveness.for_each_saved(op, [&](ValueId value) {
+      if (!liveness[value].in_program && std::exchange(counted_for[value], op) != op) bytes += liveness[value].bytes;
     });
     floor_bytes = std::max(floor_bytes, bytes);
   }
@@ -133,19 +133,20 @@ Forecast Simulator::attempt(const Goal& goal, std::shared_ptr<const Plan> plan) 
 
 Forecast Simulator::run_step(const Goal& goal, std::shared_ptr<const Plan> plan, bool stop_early) const {
   DryRun run(*trace_, goal);
-  Keeper& keeper = run.keeper;
-  const Ledger& ledger = keeper.ledger();
-  keeper.follow(std::move(plan), /*exact=*/true);
-  const int64_t limit_bytes = stop_early ? keeper.asked_bytes() : kUnlimited;
+  Evictor& evictor = run.evictor;
+  const Liveness& liveness = evictor.liveness();
+  evictor.follow(std::move(plan), /*exact=*/true);
+  const int64_t limit_bytes = stop_early ? evictor.asked_bytes() : kUnlimited;
 
   const auto add_sources = [&] {
     const auto values = static_cast<ValueId>(trace_->values.size());
-    while (ledger.value_count() < values && trace_->values[ledger.value_count()].producer == kNone) keeper.add_source();
+    while (liveness.value_count() < values && trace_->values[liveness.value_count()].producer == kNone)
+      evictor.add_source();
   };
   const auto add_ops_before = [&](OpId end) {
-    while (ledger.op_count() < end) {
-      run.move_to(trace_->ops[ledger.op_count()].baseline.forward_bytes);
-      keeper.add_op();
+    while (liveness.op_count() < end) {
+      run.move_to(trace_->ops[liveness.op_count()].baseline.forward_bytes);
+      evictor.add_op();
       add_sources();
     }
   };
@@ -154,47 +155,48 @@ Forecast Simulator::run_step(const Goal& goal, std::shared_ptr<const Plan> plan,
     add_ops_before(event.kind == Event::Kind::kSave ? event.op + 1 : event.op);
     if (run.forecast.peak_bytes > limit_bytes) break;
     if (event.kind == Event::Kind::kSave) {
-      keeper.save(event.value, event.by);
-    } else if (event.kind == Event::Kind::kOverwrite && !keeper.is_relied_on(event.value)) {
-      keeper.discard(event.value);
+      evictor.save(event.value, event.by);
+    } else if (event.kind == Event::Kind::kOverwrite && !evictor.is_relied_on(event.value)) {
+      evictor.discard(event.value);
     } else {
-      keeper.release(event.value);
+      evictor.on_program_release(event.value);
     }
   }
   if (run.forecast.peak_bytes <= limit_bytes) {
     add_ops_before(static_cast<OpId>(trace_->ops.size()));
-    run.run_backward(stop_early ? Aim{limit_bytes} : choose_aim(keeper), limit_bytes);
+    run.run_backward(stop_early ? Aim{limit_bytes} : choose_aim(evictor), limit_bytes);
   }
   constexpr int64_t kSetUpWork = 50;
-  run.forecast.work += kSetUpWork + 4 * int64_t{ledger.op_count()} + ledger.walked_ops() / 2;
+  run.forecast.work += kSetUpWork + 4 * int64_t{liveness.op_count()} + liveness.walked_ops() / 2;
   return std::move(run.forecast);
 }
 
-bool backward_stays_within(const Keeper& keeper, int64_t bytes) {
-  const Ledger& ledger = keeper.ledger();
+bool backward_stays_within(const Evictor& evictor, int64_t bytes) {
+  const Liveness& liveness = evictor.liveness();
   // The usual case of a generous budget needs no forecast.
-  if (ledger.owed_ops() == 0 && ledger.stored_bytes() == 0) {
+  if (liveness.pending_replays() == 0 && liveness.stored_bytes() == 0) {
     const auto has_room = [&](const Op& op) {
-      return std::max(op.baseline.waiting_bytes, op.baseline.backward_bytes) + ledger.held_bytes() <= bytes;
+      return std::max(op.baseline.waiting_bytes, op.baseline.backward_bytes) + liveness.held_bytes() <= bytes;
     };
-    if (std::all_of(ledger.trace().ops.begin(), ledger.trace().ops.begin() + ledger.op_count(), has_room)) return true;
+    if (std::all_of(liveness.trace().ops.begin(), liveness.trace().ops.begin() + liveness.op_count(), has_room))
+      return true;
   }
-  return forecast_backward(keeper, {bytes}).fits(bytes);
+  return forecast_backward(evictor, {bytes}).fits(bytes);
 }
 
-Aim choose_aim(const Keeper& keeper) {
-  const Goal& goal = keeper.goal();
-  if (goal.kind == Goal::Kind::kFree || keeper.ledger().op_count() == 0) return {};
-  const int64_t asked_bytes = keeper.asked_bytes();
-  if (asked_bytes != kUnlimited && backward_stays_within(keeper, asked_bytes)) return {asked_bytes};
+Aim choose_aim(const Evictor& evictor) {
+  const Goal& goal = evictor.goal();
+  if (goal.kind == Goal::Kind::kFree || evictor.liveness().op_count() == 0) return {};
+  const int64_t asked_bytes = evictor.asked_bytes();
+  if (asked_bytes != kUnlimited && backward_stays_within(evictor, asked_bytes)) return {asked_bytes};
 
   const bool by_baselines = goal.kind == Goal::Kind::kLeast;
-  const auto fits = [&](int64_t bytes) { return forecast_backward(keeper, {bytes, by_baselines}).fits(bytes); };
+  const auto fits = [&](int64_t bytes) { return forecast_backward(evictor, {bytes, by_baselines}).fits(bytes); };
   // There is no point in getting under what forward has reached.
-  int64_t low = std::max({keeper.forward_peak_bytes(), backward_floor_bytes(keeper.ledger()), int64_t{1}});
+  int64_t low = std::max({evictor.forward_peak_bytes(), backward_floor_bytes(evictor.liveness()), int64_t{1}});
   if (goal.kind == Goal::Kind::kBudget) low = std::max(low, asked_bytes);
   if (low != asked_bytes && fits(low)) return {low, by_baselines};
-  int64_t high = std::max(low, forecast_backward(keeper, {}).peak_bytes);
+  int64_t high = std::max(low, forecast_backward(evictor, {}).peak_bytes);
   constexpr int64_t kPrecision = 32;
   while (high - low > high / kPrecision + 1) {
     const auto middle =

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "plan/keeper.h"
+#include "plan/evictor.h"
 
 namespace slimgrad::detail::plan {
 
@@ -47,9 +47,9 @@ class Simulator {
 };
 
 /// Whether backward, from the state of `keeper`, stays within `bytes` without thrashing.
-bool backward_stays_within(const Keeper& keeper, int64_t bytes);
+bool backward_stays_within(const Evictor& evictor, int64_t bytes);
 
 /// What the goal asks for if backward can keep to it, or else about the least that it can.
-Aim choose_aim(const Keeper& keeper);
+Aim choose_aim(const Evictor& evictor);
 
 }  // namespace slimgrad::detail::plan

@@ -7,7 +7,7 @@
 #include "profile/forecast.h"
 #include "profile/growth.h"
 #include "profile/recording.h"
-#include "profile/rehearsal.h"
+#include "profile/trial_run.h"
 
 namespace slimgrad {
 namespace detail {
@@ -129,7 +129,7 @@ class BatchSearch {
   std::optional<int64_t> limit_bytes_;
   c10::Device device_;
   PagePoolLease pool_;  // or the heap would keep what the trials freed, and seem to leave less room
-  Rehearsal rehearsal_;
+  TrialRun rehearsal_;
   std::unique_ptr<Meter> meter_ = Meter::start(device_);
   double capacity_bytes_ = 0;  // how high the meter may go
   std::vector<Trial> plain_trials_;

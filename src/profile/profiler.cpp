@@ -1,7 +1,7 @@
 #include "profile/profiler.h"
 
 #include "profile/forecast.h"
-#include "profile/rehearsal.h"
+#include "profile/trial_run.h"
 
 namespace slimgrad {
 namespace detail {
@@ -16,7 +16,7 @@ std::vector<Profile::SavedTensor> saved_tensors_of(const std::vector<FinishedSte
   saved.reserve(largest->report->rows.size());
   for (const Report::Row& row : largest->report->rows) {
     saved.push_back({row.place ? *row.place : "", std::string(row.made_by),
-                     c10::str(row.dtype, at::IntArrayRef(row.sizes)), row.bytes, std::string(name_of(row.fate)),
+                     c10::str(row.dtype, at::IntArrayRef(row.sizes)), row.bytes, std::string(name_of(row.treatment)),
                      std::string(row.reason)});
   }
   std::ranges::stable_sort(saved, std::greater(), &Profile::SavedTensor::bytes);
@@ -105,7 +105,7 @@ Profile profile_step(const std::function<void()>& step, std::optional<c10::Devic
   step();
   profiler.end_measuring(holdings());
 
-  Rehearsal rehearsal(profiler.device());
+  TrialRun rehearsal(profiler.device());
   for (const at::Tensor& leaf : profiler.trained_leaves()) rehearsal.adopt(leaf);
   profiler.begin_recording();
   rehearsal.run(step);

@@ -10,11 +10,12 @@ namespace slimgrad {
 namespace detail {
 namespace {
 
-using Fate = Report::Fate;
+using Treatment = Report::Treatment;
 
-std::string_view reason_for_keeping(const Tape& tape, const Save& save) {
+std::string_view reason_for_keeping(const Tape& tape, const SavedRecord& save) {
   if (save.origin == plan::kNone) return "it was made where the scope can't see: before it, or in a custom function";
-  if (save.form == Save::Form::kAsItIs) return "keep() asked for it, or it may have been written through a pointer";
+  if (save.form == SavedRecord::Form::kAsItIs)
+    return "keep() asked for it, or it may have been written through a pointer";
   const plan::Value& value = tape.trace().values[save.origin];
   if (const auto obstacle = tape.values().obstacle_of(value.producer); !obstacle.empty()) return obstacle;
   if (value.bytes < tape.goal().min_evicted_bytes) return "it is too small to be worth a replay";
@@ -23,50 +24,51 @@ std::string_view reason_for_keeping(const Tape& tape, const Save& save) {
                                                      : "there was room, or other tensors were better to recompute";
 }
 
-std::pair<Fate, std::string_view> fate_of(const Tape& tape, const Save& save) {
-  if (save.form == Save::Form::kDropped) return {Fate::kDropped, "backward reads only its shape"};
-  if (save.form == Save::Form::kBits) return {Fate::kPacked, "backward reads only its sign"};
-  if (save.compact) return {Fate::kPacked, "a mask or a position in a window needs only a few bits"};
-  if (save.form == Save::Form::kValue && tape.values()[save.origin].offloaded) {
-    return {Fate::kOffloaded, "its room was needed, and a copy was cheaper than recomputing it"};
+std::pair<Treatment, std::string_view> treatment_of(const Tape& tape, const SavedRecord& save) {
+  if (save.form == SavedRecord::Form::kDropped) return {Treatment::kDropped, "backward reads only its shape"};
+  if (save.form == SavedRecord::Form::kBits) return {Treatment::kPacked, "backward reads only its sign"};
+  if (save.compact) return {Treatment::kPacked, "a mask or a position in a window needs only a few bits"};
+  if (save.form == SavedRecord::Form::kValue && tape.values()[save.origin].offloaded) {
+    return {Treatment::kOffloaded, "its room was needed, and a copy was cheaper than recomputing it"};
   }
-  if (save.form == Save::Form::kValue && tape.values()[save.origin].evicted) {
-    return {Fate::kRecomputed, tape.goal().kind == plan::Goal::Kind::kFree ? "it costs next to nothing to recompute"
-                                                                           : "its room was needed"};
+  if (save.form == SavedRecord::Form::kValue && tape.values()[save.origin].evicted) {
+    return {Treatment::kRecomputed, tape.goal().kind == plan::Goal::Kind::kFree
+                                        ? "it costs next to nothing to recompute"
+                                        : "its room was needed"};
   }
-  return {Fate::kKept, reason_for_keeping(tape, save)};
+  return {Treatment::kKept, reason_for_keeping(tape, save)};
 }
 
 }  // namespace
 
-Report make_report(const Tape& tape, std::span<const Place> places, int64_t peak_bytes) {
+Report make_report(const Tape& tape, std::span<const ModulePath> places, int64_t peak_bytes) {
   Report report;
   ska::flat_hash_map<plan::ValueId, size_t> row_of_value;
   ska::flat_hash_map<const void*, size_t> row_of_storage;
-  for (const Save& save : tape.saves().all()) {
+  for (const SavedRecord& save : tape.saves().all()) {
     if (save.plain_bytes == 0) continue;
     const bool is_value = save.origin != plan::kNone;
     size_t index = report.rows.size();
     if (is_value) index = row_of_value.emplace(save.origin, index).first->second;
     if (!is_value && save.storage != nullptr) index = row_of_storage.emplace(save.storage, index).first->second;
 
-    const auto [fate, reason] = fate_of(tape, save);
+    const auto [treatment, reason] = treatment_of(tape, save);
     if (index == report.rows.size()) {
       const plan::OpId op = is_value ? tape.trace().values[save.origin].producer : save.by;
       report.rows.push_back({is_value ? tape.values().name_of(op) : "unseen code", places[op],
-                             at::DimVector(save.view.sizes()), save.view.dtype(), save.plain_bytes, fate, reason});
-    } else if (fate > report.rows[index].fate) {  // the operator that needs the most decides
-      report.rows[index].fate = fate;
+                             at::DimVector(save.view.sizes()), save.view.dtype(), save.plain_bytes, treatment, reason});
+    } else if (treatment > report.rows[index].treatment) {  // the operator that needs the most decides
+      report.rows[index].treatment = treatment;
       report.rows[index].reason = reason;
     }
   }
 
   ScopeStats& stats = report.stats;
-  const std::array by_fate{&stats.dropped_bytes, &stats.packed_bytes, &stats.recomputed_bytes, &stats.offloaded_bytes,
-                           &stats.kept_bytes};
+  const std::array by_treatment{&stats.dropped_bytes, &stats.packed_bytes, &stats.recomputed_bytes,
+                                &stats.offloaded_bytes, &stats.kept_bytes};
   for (const Report::Row& row : report.rows) {
     stats.plain_saved_bytes += row.bytes;
-    *by_fate[static_cast<size_t>(row.fate)] += row.bytes;
+    *by_treatment[static_cast<size_t>(row.treatment)] += row.bytes;
   }
   stats.peak_bytes = peak_bytes;
   if (tape.goal().budget_bytes > 0) {
@@ -77,17 +79,17 @@ Report make_report(const Tape& tape, std::span<const Place> places, int64_t peak
   return report;
 }
 
-std::string_view name_of(Report::Fate fate) {
-  constexpr std::array kFates{"dropped", "packed", "recomputed", "offloaded", "kept"};
-  return kFates[static_cast<size_t>(fate)];
+std::string_view name_of(Report::Treatment treatment) {
+  constexpr std::array kTreatments{"dropped", "packed", "recomputed", "offloaded", "kept"};
+  return kTreatments[static_cast<size_t>(treatment)];
 }
 
 std::string Report::explain() const {
   if (rows.empty()) return "No step has saved a tensor in this scope.";
   TextTable lines{{"made by", "tensor", "size", "what was done", "why"}};
   for (const Row& row : rows) {
-    lines.push_back({name_in_place(row.made_by, row.place), c10::str(row.dtype, at::IntArrayRef(row.sizes)),
-                     format_bytes(row.bytes), std::string(name_of(row.fate)), std::string(row.reason)});
+    lines.push_back({name_in_module(row.made_by, row.place), c10::str(row.dtype, at::IntArrayRef(row.sizes)),
+                     format_bytes(row.bytes), std::string(name_of(row.treatment)), std::string(row.reason)});
   }
   return format_table(lines, "llrll");
 }

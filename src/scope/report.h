@@ -6,22 +6,22 @@
 #include <span>
 #include <vector>
 
-#include "scope/label.h"
+#include "scope/module_path.h"
 #include "tape/tape.h"
 
 namespace slimgrad::detail {
 
 struct Report {
-  enum class Fate { kDropped, kPacked, kRecomputed, kOffloaded, kKept };
+  enum class Treatment { kDropped, kPacked, kRecomputed, kOffloaded, kKept };
 
   /// One storage, however many operators saved it.
   struct Row {
     std::string_view made_by;
-    Place place;
+    ModulePath place;
     at::DimVector sizes;
     at::ScalarType dtype;
     int64_t bytes;
-    Fate fate;
+    Treatment treatment;
     std::string_view reason;
   };
 
@@ -32,9 +32,9 @@ struct Report {
 };
 
 /// "dropped", "packed" and so on.
-std::string_view name_of(Report::Fate fate);
+std::string_view name_of(Report::Treatment treatment);
 
 /// `places` has an entry for each operator.
-Report make_report(const Tape& tape, std::span<const Place> places, int64_t peak_bytes);
+Report make_report(const Tape& tape, std::span<const ModulePath> places, int64_t peak_bytes);
 
 }  // namespace slimgrad::detail

@@ -1,6 +1,6 @@
 #include <slimgrad/scope.h>
 
-#include "scope/session.h"
+#include "scope/dispatcher.h"
 #include "scope/state.h"
 
 namespace slimgrad {
@@ -8,7 +8,7 @@ namespace slimgrad {
 Scope::Scope(const ScopeOptions& options) : state_(std::make_shared<detail::ScopeState>(options)) {}
 
 Scope::Guard Scope::enter() const {
-  return Guard(std::make_unique<detail::Session>(state_));
+  return Guard(std::make_unique<detail::ScopeDispatcher>(state_));
 }
 
 ScopeStats Scope::stats(bool worst) const {
@@ -23,7 +23,7 @@ const ScopeOptions& Scope::options() const {
   return state_->options();
 }
 
-Scope::Guard::Guard(std::unique_ptr<detail::Session> session)
+Scope::Guard::Guard(std::unique_ptr<detail::ScopeDispatcher> session)
     : session_(std::move(session)), exceptions_at_entry_(std::uncaught_exceptions()) {}
 
 Scope::Guard::Guard(Guard&&) noexcept = default;
@@ -48,17 +48,17 @@ void Scope::Guard::abandon() noexcept {
 }
 
 at::Tensor keep(const at::Tensor& tensor) {
-  detail::Step* const step = detail::Session::current_step();
+  detail::Step* const step = detail::ScopeDispatcher::current_step();
   if (step != nullptr && tensor.defined() && detail::is_plain(tensor)) step->keep(tensor);
   return tensor;
 }
 
 Paused::Paused() {
-  detail::Session::pause(true);
+  detail::ScopeDispatcher::pause(true);
 }
 
 Paused::~Paused() {
-  detail::Session::pause(false);
+  detail::ScopeDispatcher::pause(false);
 }
 
 }  // namespace slimgrad

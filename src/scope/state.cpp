@@ -16,7 +16,7 @@ ScopeState::ScopeState(const ScopeOptions& options) : options_(options) {
                     "slimgrad::Scope: a limit of ", *options.limit_bytes,
                     " bytes makes no sense. Give a positive number, such as 16_GiB, or kAutoLimit.");
   if (!options.offload) return;
-  store_ = Store::open(*options.offload);
+  store_ = OffloadBackend::open(*options.offload);
   std::ignore = offload_on(at::kCPU);  // measures now what would otherwise take memory in the first step
 }
 

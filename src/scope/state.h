@@ -7,10 +7,10 @@
 #include <map>
 #include <mutex>
 
+#include "budget/plan_cache.h"
 #include "memory/cpu_allocator.h"
-#include "offload/store.h"
+#include "offload/backend.h"
 #include "plan/goal.h"
-#include "scope/history.h"
 #include "scope/report.h"
 #include "torch/threads.h"
 
@@ -26,9 +26,9 @@ class ScopeState {
   static ScopeState& of(const Scope& scope) { return *scope.state_; }
 
   [[nodiscard]] const ScopeOptions& options() const { return options_; }
-  History& history() { return history_; }
+  PlanCache& history() { return history_; }
   /// Null without `offload`.
-  [[nodiscard]] const std::shared_ptr<Store>& store() const { return store_; }
+  [[nodiscard]] const std::shared_ptr<OffloadBackend>& store() const { return store_; }
 
   /// For a step that begins now.
   [[nodiscard]] plan::Goal goal_on(c10::Device device) const;
@@ -51,8 +51,8 @@ class ScopeState {
   [[nodiscard]] plan::Offload offload_on(c10::Device device) const;
 
   const ScopeOptions options_;
-  std::shared_ptr<Store> store_;
-  History history_;
+  std::shared_ptr<OffloadBackend> store_;
+  PlanCache history_;
   std::atomic<bool> evict_everything_ = false;
   std::atomic<bool> has_warned_ = false;
 

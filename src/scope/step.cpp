@@ -1,7 +1,7 @@
 #include "scope/step.h"
 
 #include "scope/state.h"
-#include "scope/step_turn.h"
+#include "scope/step_lock.h"
 
 namespace slimgrad::detail {
 namespace {
@@ -43,7 +43,7 @@ Step::~Step() {
 }
 
 void Step::join(const std::shared_ptr<ScopeState>& scope) {
-  const Turn turn(*this);
+  const Lock turn(*this);
   if (finished_ || std::ranges::find(scopes_, scope) != scopes_.end()) return;
   scopes_.push_back(scope);
   scope->begin(shared_from_this());
@@ -58,7 +58,7 @@ void Step::join(const std::shared_ptr<ScopeState>& scope) {
 
 // Messages.
 
-void Step::leave_message(Message message) {
+void Step::leave_message(DeferredEvent message) {
   const std::scoped_lock lock(message_mutex_);
   messages_.push_back(std::move(message));
   has_messages_ = true;
@@ -66,13 +66,13 @@ void Step::leave_message(Message message) {
 
 void Step::read_messages() {
   while (has_messages_) {
-    std::vector<Message> messages;
+    std::vector<DeferredEvent> messages;
     {
       const std::scoped_lock lock(message_mutex_);
       messages.swap(messages_);
       has_messages_ = false;
     }
-    for (Message& message : messages) {
+    for (DeferredEvent& message : messages) {
       if (message.written) {
         tape_->before_write(message.written, std::move(message.snapshot));
       } else {
@@ -85,8 +85,8 @@ void Step::read_messages() {
 void Step::release(SaveId id, int64_t bytes) noexcept {
   waiting_bytes_ -= bytes;
   leave_message({.released = id});
-  if (auto lock = Turn::try_lock(*this)) {
-    const Turn turn(*this, std::move(lock));
+  if (auto lock = Lock::try_lock(*this)) {
+    const Lock turn(*this, std::move(lock));
     sweep();
   }
 }
@@ -103,8 +103,8 @@ void Step::sweep() {
 }
 
 void Step::before_write(const c10::Storage& storage) {
-  if (auto lock = Turn::try_lock(*this, kLongestWaitForTurn)) {
-    const Turn turn(*this, std::move(lock));
+  if (auto lock = Lock::try_lock(*this, kLongestWaitForTurn)) {
+    const Lock turn(*this, std::move(lock));
     tape_->before_write(storage);
   } else {
     leave_message({.written = storage, .snapshot = copy_storage(storage, 0, bytes_of(storage))});
@@ -121,8 +121,8 @@ void Step::watch_pressure() {
 void Step::on_pressure(int64_t bytes) {
   if (is_own_turn()) {
     tape_->scheduler().make_room(bytes);
-  } else if (auto lock = Turn::try_lock(*this)) {
-    const Turn turn(*this, std::move(lock));
+  } else if (auto lock = Lock::try_lock(*this)) {
+    const Lock turn(*this, std::move(lock));
     tape_->collect(/*thorough=*/false, /*may_allocate=*/false);
     tape_->scheduler().make_room(bytes);
   }
@@ -130,7 +130,7 @@ void Step::on_pressure(int64_t bytes) {
 
 // The device had less than the budget, as when its memory is fragmented. Returns whether anything could be freed.
 bool Step::back_off() {
-  const Turn turn(*this);
+  const Lock turn(*this);
   plan::Goal goal = tape_->goal();
   if (finished_ || goal.kind != plan::Goal::Kind::kBudget) return false;
   const int64_t live_bytes = baselines_.live_bytes();
@@ -153,13 +153,13 @@ bool Step::is_spent(bool at_entry) const {
 }
 
 Report Step::report() {
-  const Turn turn(*this);
+  const Lock turn(*this);
   return make_report(*tape_, places_, forward_is_open_ ? baselines_.peak_bytes() : reported_peak_bytes_);
 }
 
 void Step::finish() {
   if (!tape_) return;
-  const Turn turn(*this);
+  const Lock turn(*this);
   finish_in_turn();
 }
 

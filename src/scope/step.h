@@ -5,8 +5,8 @@
 #include <mutex>
 #include <thread>
 
-#include "scope/baselines.h"
-#include "scope/history.h"
+#include "budget/memory_profile.h"
+#include "budget/plan_cache.h"
 #include "scope/report.h"
 #include "scope/step_log.h"
 #include "tape/tape.h"
@@ -15,7 +15,7 @@
 
 namespace slimgrad::detail {
 
-class ScopedTensor;
+class PackedTensor;
 class ScopeState;
 
 /// Owned by the tensors that it saved, and by the session while that is entered. Any thread may call it. Its life
@@ -66,8 +66,8 @@ class Step final : public WriteListener, public PressureListener, public std::en
   void on_pressure(int64_t bytes) override;
 
  private:
-  class Turn;
-  struct Message {
+  class Lock;
+  struct DeferredEvent {
     SaveId released = plan::kNone;
     c10::Storage written;
     c10::Storage snapshot;
@@ -75,14 +75,14 @@ class Step final : public WriteListener, public PressureListener, public std::en
 
   Step(const std::shared_ptr<ScopeState>& scope, c10::Device device);
 
-  void leave_message(Message message);
+  void leave_message(DeferredEvent message);
   void read_messages();
   void watch_pressure();
   bool back_off();
   void record_once(const OperatorCall& call, const OperatorInfo& info);
   void commit(Tape::Call& pending, c10::ArrayRef<c10::IValue> results,
-              c10::ArrayRef<std::shared_ptr<ScopedTensor>> saved, const Place& place, size_t gradient_flags);
-  void note_new_operators(const Place& place, size_t gradient_flags);
+              c10::ArrayRef<std::shared_ptr<PackedTensor>> saved, const ModulePath& place, size_t gradient_flags);
+  void note_new_operators(const ModulePath& place, size_t gradient_flags);
   void begin_backward();
   void end_backward();
   [[nodiscard]] bool has_measured_twin() const;
@@ -99,14 +99,14 @@ class Step final : public WriteListener, public PressureListener, public std::en
   std::mutex turn_mutex_;
   std::atomic<std::thread::id> turn_owner_;
   std::mutex message_mutex_;
-  std::vector<Message> messages_;
+  std::vector<DeferredEvent> messages_;
   std::atomic<bool> has_messages_ = false;
 
-  Baselines baselines_;
+  MemoryProfile baselines_;
   std::optional<Tape> tape_;
-  Match match_;
+  PlanMatch match_;
   std::vector<Signature> signatures_;
-  std::vector<Place> places_;
+  std::vector<ModulePath> places_;
   bool has_backed_off_ = false;
 
   std::atomic<int64_t> op_count_ = 0;

@@ -3,7 +3,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "scope/state.h"
-#include "scope/step_turn.h"
+#include "scope/step_lock.h"
 
 namespace slimgrad::detail {
 
@@ -11,17 +11,17 @@ void Step::begin_backward() {
   tape_->collect(/*thorough=*/true, /*may_allocate=*/false);
   if (forward_is_open_ && !finished_) judge();  // thrown when the scope is left
   if (has_measured_twin()) {
-    Baselines::copy(*tape_, match_.lesson()->trace);
+    MemoryProfile::copy(*tape_, match_.lesson()->trace);
   } else if (tape_->goal().kind != plan::Goal::Kind::kFree) {
-    baselines_.estimate(*tape_, Baselines::Outlook::kStarted);
+    baselines_.estimate(*tape_, MemoryProfile::Outlook::kStarted);
   }
   tape_->scheduler().begin_backward();
   backward_is_prepared_ = true;
 }
 
 at::Tensor Step::unpack(SaveId id) {
-  const Turn turn(*this);
-  const Save& save = tape_->saves().all()[id];
+  const Lock turn(*this);
+  const SavedRecord& save = tape_->saves().all()[id];
   const int graph_task = torch::autograd::get_current_graph_task_id();
   if (graph_task == -1) return tape_->saves().unpack(id, /*last=*/false);  // someone looks at `grad_fn._saved_self`
 
@@ -43,9 +43,9 @@ at::Tensor Step::unpack(SaveId id) {
 
 void Step::end_backward() {
   int64_t over_bytes = 0;
-  std::shared_ptr<Store> store;
+  std::shared_ptr<OffloadBackend> store;
   {
-    const Turn turn(*this);
+    const Lock turn(*this);
     graph_task_ = -1;
     tape_->sources().retire_unsaved();
     if (finished_) return;

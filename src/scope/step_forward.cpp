@@ -1,8 +1,8 @@
 // A step's forward: recording its operators, and judging its budget at the end.
-#include "scope/saved.h"
+#include "budget/budget_check.h"
+#include "scope/packed_tensor.h"
 #include "scope/state.h"
-#include "scope/step_turn.h"
-#include "scope/verdict.h"
+#include "scope/step_lock.h"
 #include "torch/stack.h"
 
 namespace slimgrad::detail {
@@ -40,10 +40,10 @@ void Step::record_once(const OperatorCall& call, const OperatorInfo& info) {
     const at::TensorBase& base = input.is_view() ? input._base() : input;
     gradient_flags = 2 * gradient_flags + (base.is_leaf() && at::Tensor(base).grad().defined() ? 1 : 0);
   });
-  const Place place = current_place();
+  const ModulePath place = current_module_path();
 
   Tape::Call pending = [&] {
-    const Turn turn(*this);
+    const Lock turn(*this);
     baselines_.file(*tape_);
     tape_->collect(/*thorough=*/false, /*may_allocate=*/true);
     note_new_operators(place, 0);
@@ -64,8 +64,8 @@ void Step::record_once(const OperatorCall& call, const OperatorInfo& info) {
     }
     call.proceed_unseen();
   } catch (...) {
-    std::ranges::for_each(collector.saved, &ScopedTensor::abandon);
-    const Turn turn(*this);
+    std::ranges::for_each(collector.saved, &PackedTensor::abandon);
+    const Lock turn(*this);
     tape_->abandon(pending);
     throw;
   }
@@ -73,8 +73,8 @@ void Step::record_once(const OperatorCall& call, const OperatorInfo& info) {
 }
 
 void Step::commit(Tape::Call& pending, c10::ArrayRef<c10::IValue> results,
-                  c10::ArrayRef<std::shared_ptr<ScopedTensor>> saved, const Place& place, size_t gradient_flags) {
-  const Turn turn(*this);
+                  c10::ArrayRef<std::shared_ptr<PackedTensor>> saved, const ModulePath& place, size_t gradient_flags) {
+  const Lock turn(*this);
   const int64_t peak_bytes = baselines_.take();
   const int64_t after_bytes = tape_->values().baseline_bytes();
   const int64_t unit_bytes = largest_bytes(results);
@@ -87,7 +87,7 @@ void Step::commit(Tape::Call& pending, c10::ArrayRef<c10::IValue> results,
   try {
     op = tape_->commit(pending, results, entries, measured);
   } catch (...) {  // out of memory for a copy, before anything was saved
-    std::ranges::for_each(saved, &ScopedTensor::abandon);
+    std::ranges::for_each(saved, &PackedTensor::abandon);
     tape_->abandon(pending);
     throw;
   }
@@ -110,7 +110,7 @@ void Step::commit(Tape::Call& pending, c10::ArrayRef<c10::IValue> results,
   waiting_bytes_when_swept_ = std::numeric_limits<int64_t>::max();
 }
 
-void Step::note_new_operators(const Place& place, size_t gradient_flags) {
+void Step::note_new_operators(const ModulePath& place, size_t gradient_flags) {
   const plan::Trace& trace = tape_->trace();
   if (signatures_.size() == trace.ops.size()) return;
   while (signatures_.size() < trace.ops.size()) {
@@ -122,7 +122,7 @@ void Step::note_new_operators(const Place& place, size_t gradient_flags) {
   op_count_ = std::ssize(trace.ops);
   // Until something is saved there is nothing to decide, and the sizes so far may not tell steps apart.
   if (!has_saved() || finished_ || !match_.advance(signatures_, tape_->goal())) return;
-  Lesson* const lesson = match_.lesson();
+  CachedTrace* const lesson = match_.lesson();
   tape_->scheduler().follow(lesson != nullptr ? lesson->plan_for(tape_->goal()) : nullptr, match_.is_exact());
 }
 
@@ -138,7 +138,7 @@ void Step::judge() {
   if (match_.is_exact()) return;
   // Forward may go on after a backward, as for a gradient penalty, and then needs more than it seemed to at first.
   auto refusal =
-      judge_budget(*tape_, baselines_, places_, /*forward_counts=*/!backward_has_run_ || refusal_, *scopes_.front());
+      check_budget(*tape_, baselines_, places_, /*forward_counts=*/!backward_has_run_ || refusal_, *scopes_.front());
   if (refusal && (!refusal_ || refusal->needed_bytes > refusal_->needed_bytes)) refusal_ = std::move(refusal);
 }
 
@@ -148,7 +148,7 @@ void Step::pause() {
 }
 
 std::optional<BudgetError> Step::end_forward() {
-  const Turn turn(*this);
+  const Lock turn(*this);
   if (forward_is_open_ && !finished_) {
     baselines_.file(*tape_);
     tape_->collect(/*thorough=*/true, /*may_allocate=*/is_on_its_stream());
@@ -161,17 +161,17 @@ std::optional<BudgetError> Step::end_forward() {
 }
 
 void Step::keep(const at::Tensor& tensor) {
-  const Turn turn(*this);
+  const Lock turn(*this);
   tape_->keep(tensor.storage());
 }
 
 void Step::end_block() {
-  const Turn turn(*this);
+  const Lock turn(*this);
   tape_->end_block();
 }
 
 bool Step::knows_history_of(const at::Tensor& tensor) {
-  const Turn turn(*this);
+  const Lock turn(*this);
   return tape_->buffers().find(storage_of(tensor)) != plan::kNone;
 }
 

@@ -31,7 +31,7 @@ double least_seconds_of(c10::Device device, const Run& run) {
   return least.count();
 }
 
-double measure_transfers(Store& store, c10::Device device) {
+double measure_transfers(OffloadBackend& store, c10::Device device) {
   const OwnOperatorsGuard own;
   const c10::AutoGradMode no_graph(false);
   const c10::Storage storage = allocate_storage(kProbeBytes, device);
@@ -45,11 +45,11 @@ double measure_transfers(Store& store, c10::Device device) {
   });
   bool has_room = true;
   const double round_trip = least_seconds_of(device, [&] {
-    const auto parcel = store.send(storage);
-    has_room = has_room && parcel && parcel->finish_sending();
+    const auto offloaded = store.send(storage);
+    has_room = has_room && offloaded && offloaded->finish_sending();
     if (!has_room) return;
-    parcel->start_fetching(storage);
-    parcel->finish_fetching();
+    offloaded->start_fetching(storage);
+    offloaded->finish_fetching();
   });
   const double modelled = products * cost_of(Work::kProduct, {factor, factor}, {product}).seconds;
   return has_room ? round_trip / 2 / kProbeBytes * modelled / compute : 0;
@@ -57,7 +57,7 @@ double measure_transfers(Store& store, c10::Device device) {
 
 }  // namespace
 
-double transfer_seconds_per_byte(Store& store, c10::Device device) {
+double transfer_seconds_per_byte(OffloadBackend& store, c10::Device device) {
   static std::mutex mutex;
   static auto* const measured = new std::map<std::pair<std::string, std::string>, double>;
   const std::scoped_lock lock(mutex);

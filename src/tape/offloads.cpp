@@ -13,12 +13,12 @@ constexpr size_t kMostReturning = 2;
 bool Offloads::send(plan::ValueId value, const c10::Storage& storage) {
   if (leaving_.size() >= kMostLeaving) end_sending(leaving_.front());
   const int64_t bytes = bytes_of(storage);
-  auto parcel = stored_bytes_ + bytes <= store_->capacity_bytes() ? store_->send(storage) : nullptr;
-  if (!parcel) {
+  auto offloaded = stored_bytes_ + bytes <= store_->capacity_bytes() ? store_->send(storage) : nullptr;
+  if (!offloaded) {
     store_->lower_capacity(stored_bytes_);
     return false;
   }
-  entries_.emplace(value, Entry{std::move(parcel), bytes, storage});
+  entries_.emplace(value, Entry{std::move(offloaded), bytes, storage});
   leaving_.push_back(value);
   to_prefetch_.insert(value);
   stored_bytes_ += bytes;
@@ -35,7 +35,7 @@ c10::Storage Offloads::end_sending(plan::ValueId value) {
   Entry& entry = entries_.at(value);
   std::erase(leaving_, value);
   c10::Storage original = end_transit(entry);
-  if (!entry.parcel->finish_sending()) {
+  if (!entry.offloaded->finish_sending()) {
     entry = {nullptr, entry.bytes, original};
     store_->lower_capacity(0);
   }
@@ -57,7 +57,7 @@ int64_t Offloads::bytes_to_receive(plan::ValueId value) const {
 void Offloads::start_fetching(plan::ValueId value) {
   const c10::Storage into = allocate_storage(entries_.at(value).bytes, device_);  // first: it may send others away
   Entry& entry = entries_.at(value);
-  entry.parcel->start_fetching(into);
+  entry.offloaded->start_fetching(into);
   entry.on_device = into;
   transit_bytes_ += entry.bytes;
   returning_.push_back(value);
@@ -67,11 +67,11 @@ c10::Storage Offloads::receive(plan::ValueId value) {
   to_prefetch_.erase(value);
   if (std::ranges::find(leaving_, value) != leaving_.end()) return end_sending(value);
   Entry& entry = entries_.at(value);
-  if (!entry.parcel) return entry.on_device;
+  if (!entry.offloaded) return entry.on_device;
   if (!entry.on_device) start_fetching(value);
   std::erase(returning_, value);
   c10::Storage storage = end_transit(entry);
-  entry.parcel->finish_fetching();
+  entry.offloaded->finish_fetching();
   return storage;
 }
 
@@ -79,7 +79,7 @@ void Offloads::prefetch(int64_t room_bytes, c10::function_ref<bool(plan::ValueId
   while (!to_prefetch_.empty() && returning_.size() < kMostReturning) {
     const plan::ValueId value = *to_prefetch_.rbegin();
     const Entry& entry = entries_.at(value);
-    const bool is_due = entry.parcel && awaited(value);
+    const bool is_due = entry.offloaded && awaited(value);
     if (is_due && (entry.on_device || entry.bytes > room_bytes)) return;
     to_prefetch_.erase(value);
     if (!is_due) continue;
@@ -93,7 +93,7 @@ void Offloads::prefetch(int64_t room_bytes, c10::function_ref<bool(plan::ValueId
 }
 
 void Offloads::poll() {
-  while (!leaving_.empty() && entries_.at(leaving_.front()).parcel->is_sent()) end_sending(leaving_.front());
+  while (!leaving_.empty() && entries_.at(leaving_.front()).offloaded->is_sent()) end_sending(leaving_.front());
 }
 
 void Offloads::shed(int64_t bytes) {
@@ -101,7 +101,7 @@ void Offloads::shed(int64_t bytes) {
   while (transit_bytes_ > level_bytes && !leaving_.empty()) end_sending(leaving_.front());
   for (; transit_bytes_ > level_bytes && !returning_.empty(); returning_.pop_back()) {
     Entry& entry = entries_.at(returning_.back());
-    entry.parcel->cancel_fetching();
+    entry.offloaded->cancel_fetching();
     end_transit(entry);
   }
 }

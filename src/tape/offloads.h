@@ -7,12 +7,12 @@
 #include <set>
 #include <unordered_map>
 
-#include "offload/store.h"
+#include "offload/backend.h"
 #include "plan/trace.h"
 
 namespace slimgrad::detail {
 
-/// Part of Values.
+/// Part of ValueTable.
 ///
 /// Note [Bytes in transit]
 /// A value's memory is taken while it is being copied out, and from when it is prefetched. The scheduler counts
@@ -22,8 +22,8 @@ class Offloads {
  public:
   explicit Offloads(c10::Device device) : device_(device) {}
 
-  void set_store(std::shared_ptr<Store> store) { store_ = std::move(store); }
-  [[nodiscard]] const std::shared_ptr<Store>& store() const { return store_; }
+  void set_store(std::shared_ptr<OffloadBackend> store) { store_ = std::move(store); }
+  [[nodiscard]] const std::shared_ptr<OffloadBackend>& store() const { return store_; }
   [[nodiscard]] int64_t transit_bytes() const { return transit_bytes_; }
 
   /// Starts to copy `storage` out. False if the store is full.
@@ -44,7 +44,7 @@ class Offloads {
 
  private:
   struct Entry {
-    std::unique_ptr<Parcel> parcel;  // null if sending failed: `on_device` then stays
+    std::unique_ptr<OffloadedStorage> offloaded;  // null if sending failed: `on_device` then stays
     int64_t bytes;
     c10::Storage on_device;  // while in transit
   };
@@ -54,7 +54,7 @@ class Offloads {
   void start_fetching(plan::ValueId value);
 
   c10::Device device_;
-  std::shared_ptr<Store> store_;
+  std::shared_ptr<OffloadBackend> store_;
   std::unordered_map<plan::ValueId, Entry> entries_;
   std::deque<plan::ValueId> leaving_;
   std::deque<plan::ValueId> returning_;

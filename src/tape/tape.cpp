@@ -55,7 +55,7 @@ void Tape::set_goal(const plan::Goal& goal) {
 
 c10::SmallVector<SaveId, 2> Tape::end_value(plan::ValueId value, const c10::Storage& storage, c10::Storage snapshot) {
   auto detached = saves_.detach(value);
-  Values::Slot& slot = values_[value];
+  ValueTable::Slot& slot = values_[value];
   if (!scheduler().is_relied_on(value)) {
     slot.evicted = slot.evicted || slot.saves > 0;
     slot.held = {};
@@ -66,7 +66,7 @@ c10::SmallVector<SaveId, 2> Tape::end_value(plan::ValueId value, const c10::Stor
     if (!snapshot) snapshot = copy_storage(storage, 0, bytes_of(storage));
     slot.held = std::move(snapshot);
   }
-  scheduler().release(value);
+  scheduler().on_program_release(value);
   return detached;
 }
 
@@ -101,7 +101,7 @@ void Tape::collect(bool thorough, bool may_allocate) {
       if (!may_allocate) return false;
       saves_.pack(value);
     }
-    scheduler().release(value);
+    scheduler().on_program_release(value);
     return true;
   });
 }
@@ -115,7 +115,8 @@ void Tape::cut_histories() {
     if (!values_[value].reads_shared) continue;
     const plan::OpId producer = trace().values[value].producer;
     plan::Op op{.seconds = trace().ops[producer].seconds, .baseline = {.forward_bytes = values_.baseline_bytes()}};
-    Values::Operator how{.name = values_.name_of(producer), .obstacle = "it leaves a block whose weights are sharded"};
+    ValueTable::Operator how{.name = values_.name_of(producer),
+                             .obstacle = "it leaves a block whose weights are sharded"};
     const auto saves = end_value(value, storage, {});
     const plan::OpId id = values_.add_operator(std::move(op), std::move(how), storage, holds_unsaved());
     buffers_.set(storage, trace().ops[id].outputs[0]);
@@ -264,15 +265,15 @@ Recipe Tape::write_recipe(const Call& call, const Outputs& outputs, std::vector<
 SaveId Tape::save(const Call& call, const at::Tensor& tensor, plan::OpId by, const at::Tensor& result) {
   if (!is_plain(tensor) || tensor.device() != device_) return saves_.add({.by = by}, {});
 
-  Save save{.by = by, .view = View(tensor)};
+  SavedRecord save{.by = by, .view = View(tensor)};
   save.need = kept_.count(storage_of(tensor)) > 0 ? Need::kValues : need_of(call.op, call.arguments, tensor);
   save.origin = buffers_.find(storage_of(tensor));
   const bool is_activation = save.origin != plan::kNone || !(tensor.is_view() ? tensor._base() : tensor).is_leaf();
   if (is_activation) save.plain_bytes = bytes_of(tensor.storage());
   if (is_activation && save.need == Need::kShape) {
-    save.form = Save::Form::kDropped;
+    save.form = SavedRecord::Form::kDropped;
   } else if (save.origin != plan::kNone) {
-    save.form = Save::Form::kValue;
+    save.form = SavedRecord::Form::kValue;
     save.value = save.origin;
     if (is_argument(tensor, call.arguments) && !tensor.is_same(result))
       save.input = WeakTensor(tensor.getIntrusivePtr());
@@ -303,7 +304,7 @@ void Tape::adopt_clone(Call& call, c10::ArrayRef<Saved*> saved, const plan::Base
   const at::Tensor& clone = (*found)->tensor;
 
   plan::Op op{.inputs = {original}, .replayable = true, .baseline = baseline};
-  Values::Operator how{values_.name_of(trace().values[original].producer)};
+  ValueTable::Operator how{values_.name_of(trace().values[original].producer)};
   // A clone of the whole storage needs no replay of its own: the operator is recorded as working on it.
   const bool is_whole = covers_storage(target) && View(clone) == View(target);
   if (is_whole) {
@@ -339,7 +340,7 @@ plan::OpId Tape::commit(Call& call, c10::ArrayRef<c10::IValue> results, c10::Arr
     sources_.add_save(entry->tensor.storage());
     saved_inputs.push_back(storage_of(entry->tensor));
   }
-  Values::Operator how{call.info.name};
+  ValueTable::Operator how{call.info.name};
   if (call.info.work && !outputs.storages.empty()) {
     const Cost cost = cost_of(*call.info.work, call.arguments, results);
     op.seconds = cost.seconds;
@@ -383,7 +384,7 @@ plan::OpId Tape::commit(Call& call, c10::ArrayRef<c10::IValue> results, c10::Arr
 
 // For the report alone: PyTorch's own operator would have saved it.
 void Tape::note_dropped_input(const at::Tensor& input, plan::OpId by) {
-  saves_.add({.form = Save::Form::kDropped,
+  saves_.add({.form = SavedRecord::Form::kDropped,
               .by = by,
               .view = View(input),
               .waiting = false,

@@ -6,9 +6,9 @@
 // operators stop there, and all else that the block made is only ever wanted by its own backward.
 #pragma once
 
-#include "tape/buffers.h"
+#include "tape/live_storages.h"
 #include "tape/operator_info.h"
-#include "tape/saves.h"
+#include "tape/saved_records.h"
 
 namespace slimgrad::detail {
 
@@ -72,13 +72,13 @@ class Tape {
   [[nodiscard]] const plan::Goal& goal() const { return goal_; }
   [[nodiscard]] c10::Device device() const { return device_; }
   [[nodiscard]] const plan::Trace& trace() const { return values_.trace(); }
-  [[nodiscard]] const Values& values() const { return values_; }
-  [[nodiscard]] const Buffers& buffers() const { return buffers_; }
-  [[nodiscard]] const Saves& saves() const { return saves_; }
+  [[nodiscard]] const ValueTable& values() const { return values_; }
+  [[nodiscard]] const LiveStorages& buffers() const { return buffers_; }
+  [[nodiscard]] const SavedRecords& saves() const { return saves_; }
   plan::Scheduler& scheduler() { return values_.scheduler(); }
   Offloads& offloads() { return values_.offloads(); }
-  Saves& saves() { return saves_; }
-  Sources& sources() { return sources_; }
+  SavedRecords& saves() { return saves_; }
+  ExternalInputs& sources() { return sources_; }
 
  private:
   struct Outputs {
@@ -100,10 +100,10 @@ class Tape {
   plan::Goal goal_;
   bool verify_;
   bool block_has_ended_ = false;
-  Values values_;
-  Buffers buffers_;
-  Sources sources_;
-  Saves saves_;
+  ValueTable values_;
+  LiveStorages buffers_;
+  ExternalInputs sources_;
+  SavedRecords saves_;
   std::shared_ptr<const KernelState> kernel_state_;
   ska::flat_hash_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> kept_;
   ska::flat_hash_map<const c10::StorageImpl*, int64_t> wanted_for_bytes_;  // only a hint: keys may be reused

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._native import _C
 from .._profile import holdings_of
-from .._rehearsal import instances_of
+from .._trial_run import instances_of
 
 # The first step is slow and makes the optimiser's state, so the third is measured in its place if there is one.
 _RECORDED_STEP = 2

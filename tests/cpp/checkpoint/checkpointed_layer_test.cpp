@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "checkpoint/as_plain.h"
-#include "nn/error_text.h"
+#include "toolkit/error_text.h"
 
 namespace slimgrad::checkpoint_testing {
 namespace {

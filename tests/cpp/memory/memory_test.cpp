@@ -71,8 +71,8 @@ TEST(Meter, AsksForRoomBeforeAnAllocation) {
 }
 
 TEST(MeterThreads, StrangersAreCountedOnRequestAndPyTorchsHelpersAlways) {
-  const auto wide = Meter::start(at::kCPU, Meter::Strangers::kCounted);
-  const auto narrow = Meter::start(at::kCPU, Meter::Strangers::kIgnored);
+  const auto wide = Meter::start(at::kCPU, Meter::OtherThreads::kCounted);
+  const auto narrow = Meter::start(at::kCPU, Meter::OtherThreads::kIgnored);
   const auto batch = std::async(std::launch::async, [] { return torch::empty({1_MiB}, torch::kByte); }).get();
   std::vector<at::Tensor> workspaces(8);
   parallel_for(8, 1, [&](int64_t begin, int64_t end) {
@@ -91,14 +91,14 @@ TEST(MeterThreads, CountsALeafsHookInABackwardElsewhere) {
   at::Tensor made_by_hook;
   x.register_hook([&](const at::Tensor& /*gradient*/) { made_by_hook = torch::empty({1_MiB}, torch::kByte); });
   const auto loss = x.sin().sum();
-  const auto meter = Meter::start(at::kCPU, Meter::Strangers::kIgnored);
+  const auto meter = Meter::start(at::kCPU, Meter::OtherThreads::kIgnored);
   std::async(std::launch::async, [&] { loss.backward(); }).get();
   EXPECT_EQ(meter->live_bytes(), 1_MiB + 1_KiB);  // with the gradient
 }
 
 TEST(MeterThreads, IgnoresWhatAThreadTrainsAfterRunningOurBackward) {
   const auto loss = torch::ones({256}, torch::requires_grad()).sin().sum();
-  const auto meter = Meter::start(at::kCPU, Meter::Strangers::kIgnored);
+  const auto meter = Meter::start(at::kCPU, Meter::OtherThreads::kIgnored);
   std::async(std::launch::async, [&] {
     loss.backward();
     torch::ones({1_MiB}, torch::requires_grad()).sin().sum().backward();

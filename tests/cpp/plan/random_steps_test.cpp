@@ -32,7 +32,7 @@ class RandomStep final : public Executor {
       while (one_in(2)) backward(/*retain=*/one_in(2), /*stop=*/below(op_count()));
     }
     backward(/*retain=*/false, /*stop=*/0);
-    for (ValueId value = 0; value < value_count(); ++value) release(value);
+    for (ValueId value = 0; value < value_count(); ++value) on_program_release(value);
     check();
     EXPECT_EQ(std::ranges::count_if(books_, &Books::held), 0) << "something leaked";
     EXPECT_EQ(std::ranges::count_if(books_, &Books::stored), 0) << "a copy leaked";
@@ -165,16 +165,16 @@ class RandomStep final : public Executor {
     for (const ValueId value : std::exchange(saved_[by], {})) {
       --books_[value].saves;
       books_[value].fetched = false;
-      scheduler_.unsave(value, by);
+      scheduler_.on_autograd_release(value, by);
     }
   }
 
-  void release(ValueId value) {
-    if (std::exchange(books_[value].in_program, false)) scheduler_.release(value);
+  void on_program_release(ValueId value) {
+    if (std::exchange(books_[value].in_program, false)) scheduler_.on_program_release(value);
   }
 
   void overwrite(ValueId value) {
-    if (scheduler_.is_relied_on(value)) return release(value);
+    if (scheduler_.is_relied_on(value)) return on_program_release(value);
     books_[value].held = books_[value].in_program = false;
     scheduler_.discard(value);
   }
@@ -182,7 +182,7 @@ class RandomStep final : public Executor {
   void forward() {
     std::vector<ValueId> inputs;
     for (ValueId value = value_count() - 1; value >= 0; --value) {
-      if (one_in(4)) release(value);
+      if (one_in(4)) on_program_release(value);
     }
     for (ValueId value = value_count() - 1; value >= 0 && inputs.size() < 2; --value) {
       if (is_source(value) ? books_[value].held && one_in(8) : books_[value].in_program && !one_in(3)) {
@@ -216,7 +216,7 @@ class RandomStep final : public Executor {
         scheduler_.pin(output);
       }
     }
-    if (source != kNone) release(source);
+    if (source != kNone) on_program_release(source);
     if (one_in(15)) unsave_all(below(op_count()));
     if (one_in(60)) {
       goal_ = {Goal::Kind::kBudget, below(30'000)};
@@ -235,7 +235,7 @@ class RandomStep final : public Executor {
       }
       for (const ValueId value : saved_[op]) fetch(value, op);
       scheduler_.make_room(below(20'000));
-      if (one_in(4)) release(below(value_count()));
+      if (one_in(4)) on_program_release(below(value_count()));
       if (!retain) unsave_all(op);
       check();
     }

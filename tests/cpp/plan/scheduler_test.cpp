@@ -36,14 +36,14 @@ class Program final : public Executor {
   ValueId map_source() {
     const ValueId source = scheduler.add_source();
     const ValueId result = map(source);
-    scheduler.release(source);
+    scheduler.on_program_release(source);
     return result;
   }
   [[nodiscard]] OpId producer(ValueId value) const { return scheduler.trace().values[value].producer; }
   void save(ValueId value) { scheduler.save(value, producer(value)); }
   void save_and_release(ValueId value) {
     save(value);
-    scheduler.release(value);
+    scheduler.on_program_release(value);
   }
   void fetch(ValueId value) { scheduler.fetch(value, producer(value)); }
 
@@ -118,11 +118,11 @@ TEST(Scheduler, ReliesOnAValueOnlyOnceSomethingEvictedDependsOnIt) {
   const ValueId result = program.map(opaque);
   program.save(result);
   EXPECT_FALSE(program.scheduler.is_relied_on(opaque));
-  program.scheduler.release(result);
+  program.scheduler.on_program_release(result);
   EXPECT_TRUE(program.scheduler.is_relied_on(opaque));
-  program.scheduler.release(opaque);
+  program.scheduler.on_program_release(opaque);
   EXPECT_EQ(program.freed, std::set{result});
-  program.scheduler.unsave(result, program.producer(result));
+  program.scheduler.on_autograd_release(result, program.producer(result));
   EXPECT_TRUE(program.freed.contains(opaque));
 }
 
@@ -134,7 +134,7 @@ TEST(Scheduler, WithoutABudgetRecomputesOnlyCheapOperatorsOnSavedValues) {
   const ValueId other_activation = program.map(unsaved_product, 1e-3);
   program.save_and_release(product);
   program.save_and_release(activation);
-  program.scheduler.release(unsaved_product);
+  program.scheduler.on_program_release(unsaved_product);
   program.save_and_release(other_activation);
   EXPECT_EQ(program.freed, std::set{activation});
 }
@@ -160,13 +160,13 @@ TEST(Scheduler, HoldsNothingAfterBackwardForALossThatLivesOn) {
   const ValueId other = program.map(unsaved);
   const ValueId saved = program.map(other);
   program.map(saved);
-  program.scheduler.release(unsaved);
-  program.scheduler.release(other);
+  program.scheduler.on_program_release(unsaved);
+  program.scheduler.on_program_release(other);
   program.save_and_release(saved);
   ASSERT_EQ(program.scheduler.held_bytes(), 3 * kMiB);
   program.scheduler.begin_backward();
   program.fetch(saved);
-  program.scheduler.unsave(saved, program.producer(saved));
+  program.scheduler.on_autograd_release(saved, program.producer(saved));
   EXPECT_EQ(program.scheduler.held_bytes(), 0);
 }
 
@@ -176,11 +176,11 @@ TEST(Scheduler, TheTraceKeepsWhatBackwardReadButNotWhatForwardDropped) {
   program.map(value);
   program.scheduler.save(value, 0);
   program.scheduler.save(value, 1);
-  program.scheduler.unsave(value, 0);
-  program.scheduler.release(value);
+  program.scheduler.on_autograd_release(value, 0);
+  program.scheduler.on_program_release(value);
   program.scheduler.begin_backward();
   program.scheduler.fetch(value, 1);
-  program.scheduler.unsave(value, 1);
+  program.scheduler.on_autograd_release(value, 1);
   EXPECT_EQ(program.scheduler.trace().values[value].saved_by, std::vector{1});
   EXPECT_EQ(program.scheduler.trace().values[value].released, 2);
   program.scheduler.discard(0);
@@ -214,7 +214,7 @@ class Rerun final : public Executor {
       const Op& op = trace.ops[id];
       for (const ValueId value : released[id]) {
         value == op.overwrites && !scheduler_.is_relied_on(value) ? scheduler_.discard(value)
-                                                                  : scheduler_.release(value);
+                                                                  : scheduler_.on_program_release(value);
       }
       allocate_up_to(op.baseline.forward_bytes);
       std::vector<int64_t> bytes(op.outputs.size());
@@ -222,14 +222,14 @@ class Rerun final : public Executor {
       scheduler_.add_op(op, bytes);
       for (const ValueId value : saved[id]) scheduler_.save(value, id);
     }
-    for (const ValueId value : released.back()) scheduler_.release(value);
+    for (const ValueId value : released.back()) scheduler_.on_program_release(value);
     backward_fits = scheduler_.backward_fits();
     scheduler_.begin_backward();
     for (auto id = static_cast<OpId>(trace.ops.size()) - 1; id >= 0; --id) {
       allocate_up_to(trace.ops[id].baseline.waiting_bytes);
       for (const ValueId value : saved[id]) scheduler_.fetch(value, id);
       allocate_up_to(trace.ops[id].baseline.backward_bytes);
-      for (const ValueId value : saved[id]) scheduler_.unsave(value, id);
+      for (const ValueId value : saved[id]) scheduler_.on_autograd_release(value, id);
     }
   }
 

@@ -1,0 +1,20 @@
+# Links the target slimgrad to xxHash: the system's library, which apt and dnf depend on, or else a download.
+
+find_library(SLIMGRAD_XXHASH_LIBRARY NAMES libxxhash.so.0 xxhash)
+set(_xxh3 XXH3_64bits_withSeed)
+if(SLIMGRAD_XXHASH_LIBRARY)
+  target_link_libraries(slimgrad PRIVATE "${SLIMGRAD_XXHASH_LIBRARY}")
+  # The x86 entry point that chooses among SSE2, AVX2 and AVX-512 is three times as fast, and not in every build.
+  include(CheckLibraryExists)
+  check_library_exists("${SLIMGRAD_XXHASH_LIBRARY}" ${_xxh3}_dispatch "" SLIMGRAD_XXHASH_DISPATCHES)
+  if(SLIMGRAD_XXHASH_DISPATCHES)
+    string(APPEND _xxh3 _dispatch)
+  endif()
+else()
+  include(FetchContent)
+  FetchContent_Declare(xxhash URL https://github.com/Cyan4973/xxHash/archive/refs/tags/v0.8.3.tar.gz)
+  FetchContent_MakeAvailable(xxhash)
+  target_sources(slimgrad PRIVATE "${xxhash_SOURCE_DIR}/xxhash.c")
+  set_source_files_properties("${xxhash_SOURCE_DIR}/xxhash.c" PROPERTIES LANGUAGE CXX SKIP_UNITY_BUILD_INCLUSION ON)
+endif()
+set_source_files_properties(src/replay/checksum.cpp PROPERTIES COMPILE_DEFINITIONS SLIMGRAD_XXH3=${_xxh3})

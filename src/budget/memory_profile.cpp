@@ -1,0 +1,99 @@
+#include "budget/memory_profile.h"
+
+#include "torch/stack.h"
+
+namespace slimgrad::detail {
+
+void MemoryProfile::suspend(int64_t held_bytes) {
+  if (!meter_) return;
+  const int64_t peak = meter_->take_peak_bytes();
+  peak_bytes_ = std::max(peak_bytes_, peak);
+  highest_bytes_ = std::max(highest_bytes_, peak - held_bytes - handed_over_bytes_);
+}
+
+void MemoryProfile::resume() {
+  if (meter_) peak_bytes_ = std::max(peak_bytes_, meter_->take_peak_bytes());
+}
+
+void MemoryProfile::file(Tape& tape) {
+  const int64_t bytes = take();
+  handed_over_bytes_ = 0;
+  if (last_op_ == plan::kNone) return;
+  int64_t& field = in_backward_ ? entries_[last_op_].backward_bytes : tape.scheduler().baseline(last_op_).forward_bytes;
+  field = std::max(field, bytes);
+}
+
+void MemoryProfile::after_forward(Tape& tape, plan::OpId op, c10::ArrayRef<c10::IValue> results) {
+  for_each_tensor(results, [&](const at::Tensor& result) {
+    if (result.requires_grad() && is_plain(result)) flow_.add(op, result);
+  });
+  entries_.resize(op + 1, {.untracked_bytes = tape.values().baseline_bytes() - tape.buffers().bytes()});
+  last_op_ = op;
+  in_backward_ = false;
+}
+
+bool MemoryProfile::before_backward(Tape& tape, plan::OpId op) {
+  if (in_backward_ && op == last_op_) return false;
+  file(tape);
+  last_op_ = op;
+  in_backward_ = true;
+  entries_[op].waiting_bytes = std::max(entries_[op].waiting_bytes, tape.values().baseline_bytes());
+  return true;
+}
+
+void MemoryProfile::estimate(Tape& tape, Outlook outlook) const {
+  const auto op_count = static_cast<plan::OpId>(tape.trace().ops.size());
+  std::vector<BackwardEstimator::Bytes> gradients =
+      flow_.estimate(tape.trace(), /*cautious=*/outlook == Outlook::kSafe);
+  int64_t program_bytes = tape.buffers().bytes();
+  const int64_t untracked_bytes = tape.values().baseline_bytes() - program_bytes;
+
+  std::vector<int64_t> leaving_bytes(op_count);
+  for (const SavedRecord& save : tape.saves().all()) {
+    if (!save.waiting) continue;
+    if (save.form == SavedRecord::Form::kDropped) gradients[save.by].peak += save.view.span_bytes();
+    if (save.form == SavedRecord::Form::kBits) gradients[save.by].peak += save.plain_bytes;
+    if (!save.borrowed) continue;
+    // The loss writes its gradient over logits that nobody else holds.
+    const plan::Value& logits = tape.trace().values[save.origin];
+    const bool is_leaving = logits.released == plan::kNever && outlook == Outlook::kLikely;
+    if (is_leaving) leaving_bytes[save.by] += logits.bytes;
+    if (is_leaving || logits.released != plan::kNever) {
+      gradients[save.by].peak = std::max(gradients[save.by].peak - logits.bytes, gradients[save.by].waiting);
+    }
+  }
+  // Unless forward ended on a loss, one is still to come, with temporaries of the output's size.
+  if (outlook == Outlook::kSafe) gradients.back().peak += 2 * flow_.last_result_bytes();
+
+  for (plan::OpId op = op_count - 1; op >= 0; --op) {
+    // What custom functions and other people's hooks have saved goes as backward passes it.
+    const int64_t untracked = static_cast<size_t>(op) < entries_.size()
+                                  ? std::min(entries_[op].untracked_bytes, untracked_bytes)
+                                  : untracked_bytes;
+    if (outlook == Outlook::kSafe)
+      gradients[op].peak += std::max<int64_t>(gradients[op].peak - gradients[op].waiting, 0) / 4;
+    plan::Baseline& baseline = tape.scheduler().baseline(op);
+    baseline.waiting_bytes = untracked + program_bytes + gradients[op].waiting;
+    baseline.backward_bytes = untracked + program_bytes + gradients[op].peak;
+    program_bytes -= leaving_bytes[op];
+  }
+}
+
+void MemoryProfile::copy(Tape& tape, const plan::Trace& measured) {
+  for (plan::OpId op = 0; op < static_cast<plan::OpId>(tape.trace().ops.size()); ++op) {
+    tape.scheduler().baseline(op).waiting_bytes = measured.ops[op].baseline.waiting_bytes;
+    tape.scheduler().baseline(op).backward_bytes = measured.ops[op].baseline.backward_bytes;
+  }
+}
+
+plan::Trace MemoryProfile::measured(const Tape& tape) const {
+  plan::Trace trace = tape.trace();
+  for (size_t op = 0; op < trace.ops.size(); ++op) {
+    const Entry entry = op < entries_.size() ? entries_[op] : Entry{};
+    trace.ops[op].baseline.waiting_bytes = entry.waiting_bytes;
+    trace.ops[op].baseline.backward_bytes = entry.backward_bytes;
+  }
+  return trace;
+}
+
+}  // namespace slimgrad::detail

@@ -1,0 +1,36 @@
+// The choice of what to evict when there is no budget.
+#pragma once
+
+#include <optional>
+#include <queue>
+
+#include "plan/liveness.h"
+
+namespace slimgrad::detail::plan {
+
+/// The saved values that a few operators bound by memory traffic can bring back, cheapest by the byte first.
+class CheapRecomputeQueue {
+ public:
+  void offer(const Liveness& liveness, ValueId value);
+
+  /// Removes and returns the best one if it adds at most `seconds` of replays, or else kNone.
+  ValueId take(const Liveness& liveness, double seconds);
+
+ private:
+  struct Entry {
+    double seconds_per_byte;
+    double seconds;
+    ValueId value;
+
+    bool operator<(const Entry& other) const {
+      return seconds_per_byte != other.seconds_per_byte ? seconds_per_byte > other.seconds_per_byte
+                                                        : value > other.value;
+    }
+  };
+
+  static std::optional<Entry> appraise(const Liveness& liveness, ValueId value);
+
+  std::priority_queue<Entry> queue_;
+};
+
+}  // namespace slimgrad::detail::plan

@@ -1,0 +1,193 @@
+#include <algorithm>
+#include <utility>
+
+#include "plan/evictor.h"
+
+namespace slimgrad::detail::plan {
+
+void Evictor::begin_backward(Aim aim) {
+  aim_ = aim;
+  cursor_ = std::max(liveness_.op_count() - 1, 0);
+  refused_may_pass_ = true;
+  forget_discarded();
+}
+
+void Evictor::fetch(ValueId value, OpId by) {
+  if (by != fetcher_) turn_to(by);
+  cursor_ = passed_ = by;
+  if (std::ranges::find(fetched_, value) == fetched_.end()) {
+    lock(value);
+    fetched_.push_back(value);
+  }
+  load(value);
+  if (!liveness_[value].held) recompute(value);
+  if (aim_.bytes == kUnlimited) return;
+  const int64_t room_bytes = backward_room(by);
+  leave_room(room_bytes);
+  const auto is_held = [&](ValueId fetched) { return liveness_[fetched].held; };
+  if (liveness_.stored_bytes() > 0 && std::ranges::all_of(fetched_, is_held)) {
+    executor_->prefetch(level_bytes() - room_bytes);
+  }
+}
+
+void Evictor::on_autograd_release(ValueId value, OpId by) {
+  liveness_.on_autograd_release(value, by);
+  const auto fetched = by == fetcher_ ? std::ranges::find(fetched_, value) : fetched_.end();
+  if (fetched != fetched_.end()) {
+    fetched_.erase(fetched);
+    --holdings_[value].locks;
+    if (!liveness_[value].in_program && !liveness_[value].wanted()) taken_over_bytes_ += liveness_[value].bytes;
+  }
+  review(value);
+  review_loosened();
+  if (passed_ != kNever && !liveness_.has_saves()) leave_behind(0);
+}
+
+// Lets go of the unsaved values that were held for the sake of the operators from `op` on.
+void Evictor::leave_behind(OpId op) {
+  passed_ = op;
+  if (op > swept_ || fetcher_ == kNone) swept_ = liveness_.op_count();
+  for (; swept_ > op; --swept_) {
+    for (const ValueId input : liveness_.trace().ops[swept_ - 1].inputs) {
+      if (!liveness_[input].wanted()) review(input);
+    }
+  }
+  review_loosened();
+}
+
+void Evictor::turn_to(OpId by) {
+  if (fetched_in_pass_[by] == pass_) {  // A retained graph is being run again.
+    ++pass_;
+    replayed_seconds_ = 0;
+    refused_may_pass_ = true;
+  }
+  fetched_in_pass_[by] = pass_;
+  leave_behind(by);
+  fetcher_ = cursor_ = by;
+  taken_over_bytes_ = 0;
+
+  // All that the operator saved is locked now, lest bringing one value back evict the next.
+  const size_t left_over = fetched_.size();
+  liveness_.for_each_saved(by, [&](ValueId value) {
+    if (std::find(fetched_.begin() + static_cast<std::ptrdiff_t>(left_over), fetched_.end(), value) != fetched_.end()) {
+      return;
+    }
+    lock(value);
+    fetched_.push_back(value);
+  });
+  for (size_t i = 0; i < left_over; ++i) {
+    const ValueId value = fetched_[i];
+    --holdings_[value].locks;
+    if (liveness_.next_saver(value, by) == kNone) {
+      review_released(value);
+    } else {
+      review(value);
+    }
+  }
+  fetched_.erase(fetched_.begin(), fetched_.begin() + static_cast<std::ptrdiff_t>(left_over));
+  review_loosened();
+}
+
+// No fetch comes before the operators that saved nothing, so the room must do for those that follow `by` as well.
+int64_t Evictor::backward_room(OpId by) const {
+  const std::vector<Op>& ops = liveness_.trace().ops;
+  int64_t later_bytes = 0;
+  for (OpId op = by - 1; op >= 0; --op) {
+    later_bytes = std::max(later_bytes, ops[op].baseline.waiting_bytes);
+    if (liveness_.has_saved(op) || has_fetched(op)) break;
+    later_bytes = std::max(later_bytes, ops[op].baseline.backward_bytes);
+  }
+  later_bytes -= taken_over_bytes_;
+  liveness_.for_each_saved(by, [&](ValueId value) {
+    const Liveness::ValueState& state = liveness_[value];
+    if (state.held && !state.in_program && state.saves == 1 && state.pending_readers == 0) later_bytes -= state.bytes;
+  });
+  const Baseline& baseline = ops[by].baseline;
+  return std::max({baseline.backward_bytes, later_bytes, baseline.waiting_bytes}) - baseline.waiting_bytes;
+}
+
+void Evictor::unlock(ValueId value) {
+  if (--holdings_[value].locks == 0) review(value);
+}
+
+// For a locked value. It does nothing unless the value is only in the store.
+void Evictor::load(ValueId value) {
+  if (liveness_[value].held || !liveness_[value].stored) return;
+  evict_for(liveness_[value].bytes);
+  executor_->load(value, level_bytes());
+  holdings_[value].replayed = true;
+  liveness_.set_held(value, true);
+}
+
+// Replays in recorded order. Each input is locked once for each operator that has yet to read it, and is reviewed after
+// the last: what an earlier operator's backward will want stays until its room is needed.
+void Evictor::recompute(ValueId value) {
+  const std::vector<Op>& ops = liveness_.trace().ops;
+  batch_.clear();
+  liveness_.walk_ancestors(value, [&](OpId op) {
+    batch_.push_back(op);
+    return true;
+  });
+  std::ranges::sort(batch_);
+  for (const OpId op : batch_) {
+    for (const ValueId input : ops[op].inputs) lock(input);
+  }
+  const auto unlock_inputs = [&](OpId op) {
+    for (const ValueId input : ops[op].inputs) unlock(input);
+    review_loosened();
+  };
+  size_t done = 0;
+  try {
+    for (; done < batch_.size(); ++done) {
+      for (const ValueId input : ops[batch_[done]].inputs) load(input);
+      replay(batch_[done]);
+      unlock_inputs(batch_[done]);
+    }
+  } catch (...) {
+    for (; done < batch_.size(); ++done) unlock_inputs(batch_[done]);
+    throw;
+  }
+}
+
+// Only what this backward made can be consumed: if the replay fails, it can be made again.
+bool Evictor::may_consume(const Op& op) const {
+  if (op.overwrites == kNone || std::ranges::find(op.inputs, op.overwrites) == op.inputs.end()) return false;
+  const Liveness::ValueState& input = liveness_[op.overwrites];
+  const Holding& holding = holdings_[op.overwrites];
+  return holding.replayed && holding.locks == 1 && input.saves == 0 && input.pending_readers == 1 &&
+         !input.in_program && liveness_.debt_of_evicting(op.overwrites).has_value();
+}
+
+void Evictor::replay(OpId id) {
+  const Op& op = liveness_.trace().ops[id];
+  for (const ValueId output : op.outputs) lock(output);
+  const bool in_place = may_consume(op);
+  const auto finish = [&] {
+    if (in_place) {
+      candidates_to_evict_.remove(liveness_, op.overwrites);
+      holdings_[op.overwrites].replayed = false;
+      liveness_.set_held(op.overwrites, false);
+      liveness_.set_being_overwritten(op.overwrites, false);
+      extend_unsaved_run(op.overwrites);
+    }
+    for (const ValueId output : op.outputs) unlock(output);
+  };
+
+  if (in_place) liveness_.set_being_overwritten(op.overwrites, true);
+  leave_room(replay_bytes(liveness_.trace(), id, in_place));
+  try {
+    executor_->replay(id, in_place);
+  } catch (...) {
+    finish();
+    throw;
+  }
+  replayed_seconds_ += liveness_.replay_seconds(id);
+  for (const ValueId output : op.outputs) {
+    if (liveness_[output].held) continue;
+    holdings_[output].replayed = true;
+    liveness_.set_held(output, true);
+  }
+  finish();
+}
+
+}  // namespace slimgrad::detail::plan

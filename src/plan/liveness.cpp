@@ -1,0 +1,207 @@
+#include "plan/liveness.h"
+
+#include <algorithm>
+
+namespace slimgrad::detail::plan {
+
+template <typename Change>
+void Liveness::update(ValueId value, Change change) {
+  const bool was_available = is_available(value);
+  count_bytes(values_[value], -1);
+  change(values_[value]);
+  count_bytes(values_[value], 1);
+  propagate(value);
+  if (was_available && !is_available(value)) propagate_loss(value);
+}
+
+ValueId Liveness::add_value(bool held) {
+  const ValueId id = value_count();
+  const Value& value = trace_->values[id];
+  values_.push_back({.bytes = value.bytes, .producer = value.producer, .held = held, .needed = true});
+  return id;
+}
+
+OpId Liveness::add_op() {
+  const OpId id = op_count();
+  const Op& op = trace_->ops[id];
+  const auto available = [&](ValueId input) { return is_available(input); };
+  ops_.push_back({.needed_outputs = static_cast<int32_t>(op.outputs.size()),
+                  .recomputable = op.replayable && std::ranges::all_of(op.inputs, available)});
+  if (!op.replayable || op.outputs.empty()) return id;
+  for (const ValueId input : op.inputs) {
+    ValueState& state = values_[input];
+    reads_.push_back({id, state.last_read});
+    state.last_read = static_cast<int32_t>(reads_.size()) - 1;
+    ++state.readers;
+    state.first_reader = std::min(state.first_reader, id);
+    ++state.needed_readers;
+    if (!state.needed) propagate(input);
+  }
+  return id;
+}
+
+void Liveness::save(ValueId value, OpId by) {
+  ++live_saves_;
+  saves_.push_back({value, by, values_[value].last_save, ops_[by].last_save, true});
+  ops_[by].last_save = values_[value].last_save = static_cast<int32_t>(saves_.size()) - 1;
+  update(value, [](ValueState& state) {
+    ++state.saves;
+    state.held = state.held || state.in_program;
+  });
+}
+
+void Liveness::on_autograd_release(ValueId value, OpId by) {
+  int32_t at = ops_[by].last_save;
+  while (at != kNone && !(saves_[at].live && saves_[at].value == value)) at = saves_[at].previous_of_op;
+  if (at == kNone) return;
+  saves_[at].live = false;
+  --live_saves_;
+  int32_t& of_op = ops_[by].last_save;
+  while (of_op != kNone && !saves_[of_op].live) of_op = saves_[of_op].previous_of_op;
+  int32_t& of_value = values_[value].last_save;
+  while (of_value != kNone && !saves_[of_value].live) of_value = saves_[of_value].previous_of_value;
+  update(value, [](ValueState& state) { --state.saves; });
+}
+
+void Liveness::on_program_release(ValueId value) {
+  update(value, [](ValueState& state) { state.in_program = false; });
+}
+
+void Liveness::set_held(ValueId value, bool held) {
+  update(value, [&](ValueState& state) { state.held = held; });
+}
+
+void Liveness::set_stored(ValueId value, bool stored) {
+  update(value, [&](ValueState& state) { state.stored = stored; });
+}
+
+void Liveness::set_being_overwritten(ValueId value, bool being_overwritten) {
+  values_[value].being_overwritten = being_overwritten;
+  propagate(value);
+}
+
+void Liveness::retain(ValueId value, bool retained) {
+  values_[value].needed_readers += retained ? 1 : -1;
+  propagate(value);
+}
+
+ValueId Liveness::take_loosened() {
+  if (loosened_.empty()) return kNone;
+  const ValueId value = loosened_.back();
+  loosened_.pop_back();
+  return value;
+}
+
+std::optional<double> Liveness::transfer_seconds(ValueId value) const {
+  const ValueState& state = values_[value];
+  if (state.stored) return offload_.one_way_seconds(state.bytes);
+  if (state.bytes == 0 || state.bytes > offload_.capacity_bytes - stored_bytes_) return std::nullopt;
+  return 2 * offload_.one_way_seconds(state.bytes);
+}
+
+std::optional<Liveness::Debt> Liveness::debt_of_evicting(ValueId value) const {
+  if (values_[value].stored) return Debt{};
+  if (!is_recomputable(value)) return std::nullopt;
+  Debt debt;
+  bool possible = true;
+  walk_ancestors(value, [&](OpId op) {
+    // What is owed was checked when it became so.
+    if (!possible || is_pending_replay(op)) return false;
+    debt.seconds += replay_seconds(op);
+    for (const ValueId input : trace_->ops[op].inputs) {
+      const ValueState& state = values_[input];
+      if (state.stored || is_recomputable(input)) continue;
+      if (!state.held) possible = false;
+      if (!state.wanted() && !state.in_program) debt.stuck_bytes += state.bytes;
+    }
+    return possible;
+  });
+  return possible ? std::optional(debt) : std::nullopt;
+}
+
+OpId Liveness::next_saver(ValueId value, OpId cursor) const {
+  // A value that very many operators saved is in constant use, and the exact answer isn't worth the search.
+  constexpr int kMostSavers = 8;
+  OpId next = kNone;
+  int seen = 0;
+  for (int32_t at = values_[value].last_save; at != kNone; at = saves_[at].previous_of_value) {
+    if (++seen > kMostSavers) return next == kNone ? cursor : next;
+    if (saves_[at].live && saves_[at].by <= cursor) next = std::max(next, saves_[at].by);
+  }
+  return next;
+}
+
+void Liveness::count_bytes(const ValueState& state, int64_t sign) {
+  const int64_t bytes = sign * state.bytes;
+  if (state.stored) stored_bytes_ += bytes;
+  if (state.saves > 0) saved_bytes_ += bytes;
+  if (state.saves > 0 && !state.held) missing_bytes_ += bytes;
+  if (!state.held || state.in_program) return;
+  held_bytes_ += bytes;
+  if (state.saves == 0) unsaved_bytes_ += bytes;
+}
+
+void Liveness::propagate(ValueId changed) {
+  // +1 or -1 if `count` left or reached zero by following `flag` to `now`.
+  const auto follow = [](bool& flag, bool now, int32_t& count) {
+    if (flag == now) return 0;
+    flag = now;
+    return now ? (++count == 1 ? 1 : 0) : (--count == 0 ? -1 : 0);
+  };
+  to_update_.push_back(changed);
+  while (!to_update_.empty()) {
+    const ValueId value = to_update_.back();
+    to_update_.pop_back();
+    ValueState& state = values_[value];
+    const bool needed = state.in_program || state.saves > 0 || state.needed_readers > 0;
+    if (state.at_hand() && state.needed && !needed) loosened_.push_back(value);
+    if (state.producer == kNone || !trace_->ops[state.producer].replayable) {
+      state.needed = needed;
+      continue;
+    }
+    OpState& producer = ops_[state.producer];
+    const int more_needed = follow(state.needed, needed, producer.needed_outputs);
+    const bool missing = state.wanted() && !state.stored && (!state.held || state.being_overwritten);
+    const int more_pending = follow(state.missing, missing, producer.missing_outputs);
+    if (more_needed == 0 && more_pending == 0) continue;
+    pending_replays_ += more_pending;
+    pending_seconds_ += more_pending * replay_seconds(state.producer);
+    for (const ValueId input : trace_->ops[state.producer].inputs) {
+      ValueState& read = values_[input];
+      read.needed_readers += more_needed;
+      read.pending_readers += more_pending;
+      if (more_pending < 0 && read.held && !read.wanted() && read.producer != kNone) loosened_.push_back(input);
+      to_update_.push_back(input);
+    }
+  }
+}
+
+void Liveness::propagate_loss(ValueId lost) {
+  to_update_.push_back(lost);
+  while (!to_update_.empty()) {
+    const ValueId value = to_update_.back();
+    to_update_.pop_back();
+    for (int32_t at = values_[value].last_read; at != kNone; at = reads_[at].previous) {
+      const OpId reader = reads_[at].op;
+      if (!ops_[reader].recomputable) continue;
+      ops_[reader].recomputable = false;
+      for (const ValueId output : trace_->ops[reader].outputs) {
+        if (!is_available(output)) to_update_.push_back(output);
+      }
+    }
+  }
+}
+
+void Liveness::reach_pending_readers(ValueId value) const {
+  // Walks only estimate costs, and one that met a value with thousands of readers would have no bound.
+  constexpr int kMostReaders = 64;
+  int32_t left = values_[value].pending_readers;
+  int seen = 0;
+  for (int32_t at = values_[value].last_read; left > 0 && seen < kMostReaders; at = reads_[at].previous, ++seen) {
+    if (!is_pending_replay(reads_[at].op)) continue;
+    reach(reads_[at].op);
+    --left;
+  }
+}
+
+}  // namespace slimgrad::detail::plan
