@@ -81,6 +81,13 @@ void Evictor::on_program_release(ValueId value) {
   if (liveness_[value].producer != kNone) take_bargains();
 }
 
+void Evictor::on_program_acquire(ValueId value) {
+  if (liveness_[value].in_program || !liveness_[value].held) return;
+  candidates_to_evict_.remove(liveness_, value);
+  holdings_[value].replayed = false;  // It is the program's own tensor now, not a second copy.
+  liveness_.on_program_acquire(value);
+}
+
 bool Evictor::is_relied_on(ValueId value) const {
   const Liveness::ValueState& state = liveness_[value];
   if (!state.held || !state.wanted()) return false;
@@ -119,6 +126,7 @@ void Evictor::review_released(ValueId value) {
 // Frees a held value that is of no use, or makes it a victim. It is called whenever the answer may have changed.
 void Evictor::review(ValueId value) {
   const Liveness::ValueState& state = liveness_[value];
+  ++reviews_;
   if (holdings_[value].locks > 0) return;
   if (state.stored && !state.needed) {
     liveness_.set_stored(value, false);

@@ -38,12 +38,15 @@ class Evictor {
   void add_op();
   void save(ValueId value, OpId by);
   void on_program_release(ValueId value);
+  void on_program_acquire(ValueId value);
   [[nodiscard]] bool is_relied_on(ValueId value) const;
   void discard(ValueId value);
   void forget_discarded();
   bool make_room(int64_t incoming_bytes);
 
   void begin_backward(Aim aim);
+  /// Starts a new count of replays. `fetch` calls it when it sees that another backward has begun.
+  void begin_pass();
   void fetch(ValueId value, OpId by);
   void on_autograd_release(ValueId value, OpId by);
 
@@ -57,6 +60,8 @@ class Evictor {
   [[nodiscard]] int64_t forward_peak_bytes() const { return forward_peak_bytes_; }
   /// Whether the replays of this backward, done and owed, take more than can be promised to anyone.
   [[nodiscard]] bool is_thrashing() const;
+  /// The operators walked over and the values reviewed so far.
+  [[nodiscard]] int64_t work() const { return liveness_.walked_ops() + reviews_; }
 
  private:
   struct Holding {
@@ -135,7 +140,9 @@ class Evictor {
   int64_t taken_over_bytes_ = 0;  ///< Of values that it has unsaved, and holds until its backward ends.
   std::vector<OpId> batch_;       ///< The operators being replayed.
   std::vector<int32_t> fetched_in_pass_;
-  int32_t pass_ = 1;
+  int32_t pass_ = 0;
+  OpId ops_when_pass_began_ = 0;
+  int64_t reviews_ = 0;
   double replayed_seconds_ = 0;  ///< In this pass, with the transfers that it has decided on.
 };
 

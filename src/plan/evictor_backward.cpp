@@ -8,8 +8,16 @@ namespace slimgrad::detail::plan {
 void Evictor::begin_backward(Aim aim) {
   aim_ = aim;
   cursor_ = std::max(liveness_.op_count() - 1, 0);
-  refused_may_pass_ = true;
+  if (pass_ == 0) refused_may_pass_ = true;
   forget_discarded();
+}
+
+void Evictor::begin_pass() {
+  if (pass_++ > 0) {
+    replayed_seconds_ = 0;
+    refused_may_pass_ = true;
+  }
+  ops_when_pass_began_ = liveness_.op_count();
 }
 
 void Evictor::fetch(ValueId value, OpId by) {
@@ -56,11 +64,8 @@ void Evictor::leave_behind(OpId op) {
 }
 
 void Evictor::turn_to(OpId by) {
-  if (fetched_in_pass_[by] == pass_) {  // A retained graph is being run again.
-    ++pass_;
-    replayed_seconds_ = 0;
-    refused_may_pass_ = true;
-  }
+  // A backward visits each operator once, and none that was recorded after it began.
+  if (fetched_in_pass_[by] == pass_ || by >= ops_when_pass_began_) begin_pass();
   fetched_in_pass_[by] = pass_;
   leave_behind(by);
   fetcher_ = cursor_ = by;

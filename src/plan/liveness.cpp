@@ -67,6 +67,10 @@ void Liveness::on_program_release(ValueId value) {
   update(value, [](ValueState& state) { state.in_program = false; });
 }
 
+void Liveness::on_program_acquire(ValueId value) {
+  update(value, [](ValueState& state) { state.in_program = true; });
+}
+
 void Liveness::set_held(ValueId value, bool held) {
   update(value, [&](ValueState& state) { state.held = held; });
 }

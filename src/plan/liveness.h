@@ -53,6 +53,7 @@ class Liveness {
   void save(ValueId value, OpId by);
   void on_autograd_release(ValueId value, OpId by);
   void on_program_release(ValueId value);
+  void on_program_acquire(ValueId value);
   void set_held(ValueId value, bool held);
   void set_stored(ValueId value, bool stored);
   void set_offload(const Offload& offload) { offload_ = offload; }

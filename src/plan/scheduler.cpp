@@ -18,6 +18,7 @@ struct Scheduler::State {
   bool in_backward = false;
   OpId ops_when_aimed = 0;
   Aim aim;
+  int64_t forecast_work = 0;
 };
 
 Scheduler::Scheduler(Executor& executor, const Goal& goal) : state_(std::make_unique<State>(executor, goal)) {}
@@ -65,6 +66,10 @@ void Scheduler::on_program_release(ValueId value) {
   state_->evictor.on_program_release(value);
 }
 
+void Scheduler::on_program_acquire(ValueId value) {
+  state_->evictor.on_program_acquire(value);
+}
+
 void Scheduler::pin(ValueId value) {
   state_->trace.values[value].pinned = true;
 }
@@ -95,6 +100,7 @@ void Scheduler::begin_backward() {
   state.in_backward = true;
   // A backward that builds a graph begins anew at every node, and a forecast for each would take quadratic time.
   if (state.now() > state.ops_when_aimed + state.ops_when_aimed / 8) {
+    state.forecast_work += state.now();
     state.aim = choose_aim(state.evictor);
     state.ops_when_aimed = state.now();
   }
@@ -138,7 +144,13 @@ int64_t Scheduler::held_bytes() const {
 
 bool Scheduler::backward_fits() const {
   const Evictor& evictor = state_->evictor;
-  return evictor.goal().kind != Goal::Kind::kBudget || backward_stays_within(evictor, evictor.asked_bytes());
+  if (evictor.goal().kind != Goal::Kind::kBudget) return true;
+  state_->forecast_work += state_->now();
+  return backward_stays_within(evictor, evictor.asked_bytes());
+}
+
+int64_t Scheduler::work() const {
+  return state_->evictor.work() + state_->forecast_work;
 }
 
 }  // namespace slimgrad::detail::plan

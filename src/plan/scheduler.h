@@ -82,6 +82,12 @@ class Scheduler {
   /// nobody saved is allowed under a budget, where it shortens replays or makes them possible.
   void on_program_release(ValueId value);
 
+  /// The program has a released `value` again: backward unpacked it for a pass with `create_graph=True`, or for a
+  /// custom backward that may overwrite it. Until the next `on_program_release` or `discard` it stays held, under any
+  /// goal, and is left out of `held_bytes`. The trace keeps the first release.
+  /// It does nothing if the program holds the value already, or if the value isn't held.
+  void on_program_acquire(ValueId value);
+
   /// `value` is never evicted while it is saved.
   void pin(ValueId value);
 
@@ -128,6 +134,9 @@ class Scheduler {
 
   /// Whether backward, from the present state and by the baselines, stays within the budget without thrashing.
   [[nodiscard]] bool backward_fits() const;
+
+  /// What the scheduler's searches and forecasts have cost so far, in operators visited. Tests bound it.
+  [[nodiscard]] int64_t work() const;
 
  private:
   struct State;

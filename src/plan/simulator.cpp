@@ -53,6 +53,7 @@ class DryRun final : public Executor {
   void run_backward(Aim aim, int64_t limit_bytes) {
     const Liveness& liveness = evictor.liveness();
     evictor.begin_backward(aim);
+    evictor.begin_pass();
     std::vector<ValueId> saved;
     for (OpId op = liveness.op_count() - 1; op >= 0; --op) {
       saved.clear();
@@ -155,7 +156,9 @@ Forecast Simulator::run_step(const Goal& goal, std::shared_ptr<const Plan> plan,
     add_ops_before(event.kind == Event::Kind::kSave ? event.op + 1 : event.op);
     if (run.forecast.peak_bytes > limit_bytes) break;
     if (event.kind == Event::Kind::kSave) {
-      evictor.save(event.value, event.by);
+      // The trace has only a value's first release, so a save by a later operator may find the value gone.
+      const Liveness::ValueState& state = liveness[event.value];
+      if (state.in_program || state.at_hand() || state.wanted()) evictor.save(event.value, event.by);
     } else if (event.kind == Event::Kind::kOverwrite && !evictor.is_relied_on(event.value)) {
       evictor.discard(event.value);
     } else {

@@ -29,9 +29,9 @@ class RandomStep final : public Executor {
   void run() {
     for (int round = 1 + below(2); round > 0; --round) {
       for (int i = below(40); i >= 0; --i) forward();
-      while (one_in(2)) backward(/*retain=*/one_in(2), /*stop=*/below(op_count()));
+      while (one_in(2)) backward(/*retain=*/one_in(2), /*stop=*/below(op_count()), /*create_graph=*/one_in(3));
     }
-    backward(/*retain=*/false, /*stop=*/0);
+    backward(/*retain=*/false, /*stop=*/0, /*create_graph=*/false);
     for (ValueId value = 0; value < value_count(); ++value) on_program_release(value);
     check();
     EXPECT_EQ(std::ranges::count_if(books_, &Books::held), 0) << "something leaked";
@@ -39,6 +39,7 @@ class RandomStep final : public Executor {
   }
 
   [[nodiscard]] int replays() const { return replays_; }
+  [[nodiscard]] int acquires() const { return acquires_; }
   [[nodiscard]] int loads() const { return loads_; }
   [[nodiscard]] const Trace& trace() const { return scheduler_.trace(); }
   [[nodiscard]] const Goal& goal() const { return goal_; }
@@ -72,6 +73,7 @@ class RandomStep final : public Executor {
     Books& books = books_[value];
     EXPECT_TRUE(books.held) << value;
     EXPECT_FALSE(books.fetched) << value;
+    EXPECT_FALSE(books.acquired && books.in_program) << value;
     EXPECT_FALSE(books.saves > 0 && (books.pinned || books.in_program)) << value;
     books.held = false;
     if (books.saves > 0) {
@@ -102,6 +104,7 @@ class RandomStep final : public Executor {
     bool held = true;
     bool stored = false;
     bool in_program = true;
+    bool acquired = false;
     bool pinned = false;
     bool fetched = false;
     int saves = 0;
@@ -173,6 +176,14 @@ class RandomStep final : public Executor {
     if (std::exchange(books_[value].in_program, false)) scheduler_.on_program_release(value);
   }
 
+  void on_program_acquire(ValueId value) {
+    if (!std::exchange(books_[value].in_program, true)) {
+      books_[value].acquired = true;
+      ++acquires_;
+    }
+    scheduler_.on_program_acquire(value);
+  }
+
   void overwrite(ValueId value) {
     if (scheduler_.is_relied_on(value)) return on_program_release(value);
     books_[value].held = books_[value].in_program = false;
@@ -225,7 +236,7 @@ class RandomStep final : public Executor {
     check();
   }
 
-  void backward(bool retain, OpId stop) {
+  void backward(bool retain, OpId stop, bool create_graph) {
     std::ignore = scheduler_.backward_fits();
     scheduler_.begin_backward();
     for (OpId op = op_count() - 1; op >= stop; --op) {
@@ -234,9 +245,20 @@ class RandomStep final : public Executor {
         for (Books& books : books_) books.fetched = false;
       }
       for (const ValueId value : saved_[op]) fetch(value, op);
+      const std::vector<ValueId> unpacked = create_graph || one_in(8) ? saved_[op] : std::vector<ValueId>();
+      for (const ValueId value : unpacked) on_program_acquire(value);
       scheduler_.make_room(below(20'000));
       if (one_in(4)) on_program_release(below(value_count()));
+      if (create_graph && op_count() < 150) {
+        for (int i = below(3); i > 0; --i) forward();
+        if (one_in(2)) scheduler_.begin_backward();
+      }
       if (!retain) unsave_all(op);
+      for (const ValueId value : unpacked) {  // A custom backward may write to what it saved.
+        if (!books_[value].in_program || is_source(value) || !one_in(3)) continue;
+        overwrite(value);
+        scheduler_.forget_discarded();
+      }
       check();
     }
   }
@@ -261,20 +283,24 @@ class RandomStep final : public Executor {
   std::vector<std::vector<ValueId>> saved_;
   int replays_ = 0;
   int loads_ = 0;
+  int acquires_ = 0;
 };
 
 TEST(RandomSteps, EverySavedValueComesBackAndNothingLeaks) {
   int replays = 0;
   int loads = 0;
+  int acquires = 0;
   for (unsigned seed = 0; seed < 2000 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     RandomStep step(seed);
     step.run();
     replays += step.replays();
     loads += step.loads();
+    acquires += step.acquires();
   }
   EXPECT_GT(replays, 5000);
   EXPECT_GT(loads, 1000);
+  EXPECT_GT(acquires, 5000);
 }
 
 TEST(RandomSteps, TheirTracesCanBePlanned) {

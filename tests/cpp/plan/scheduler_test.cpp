@@ -187,6 +187,26 @@ TEST(Scheduler, TheTraceKeepsWhatBackwardReadButNotWhatForwardDropped) {
   EXPECT_FALSE(program.scheduler.trace().values[0].discarded) << "the source was there for all of forward";
 }
 
+TEST(Scheduler, LeavesAnAcquiredValueToTheProgramUntilItsNextRelease) {
+  Program program(kEvictEverything);
+  const ValueId value = program.map_source();
+  program.save_and_release(value);
+  program.scheduler.begin_backward();
+  program.fetch(value);
+  ASSERT_EQ(program.scheduler.held_bytes(), kMiB);
+  program.scheduler.on_program_acquire(value);
+  program.scheduler.on_autograd_release(value, 0);
+  EXPECT_EQ(program.scheduler.held_bytes(), 0);
+  EXPECT_FALSE(program.freed.contains(value));
+
+  program.scheduler.save(value, program.producer(program.map(value)));
+  program.scheduler.on_program_release(value);
+  EXPECT_TRUE(program.freed.contains(value));
+  EXPECT_EQ(program.scheduler.trace().values[value].released, 1);
+  program.scheduler.fetch(value, 1);
+  EXPECT_EQ(program.replayed, (std::vector{0, 0}));
+}
+
 TEST(Scheduler, ForeseesWhetherBackwardFits) {
   Program program({Goal::Kind::kBudget, 4 * kMiB});
   program.save_and_release(program.map_source());
