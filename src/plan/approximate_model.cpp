@@ -35,7 +35,7 @@ ApproximateModel::ApproximateModel(const Trace& trace, const Goal& goal)
     : trace_(&trace),
       first_reader_(trace.values.size() + 2),
       replayed_for_(trace.ops.size(), kNone),
-      excess_(baselines_over(trace, goal.budget_bytes)) {
+      over_budget_(baselines_over(trace, goal.budget_bytes)) {
   for (const Op& op : trace.ops) {
     for (const ValueId input : op.inputs) ++first_reader_[input + 2];
   }
@@ -45,68 +45,70 @@ ApproximateModel::ApproximateModel(const Trace& trace, const Goal& goal)
     for (const ValueId input : trace.ops[op].inputs) readers_[first_reader_[input + 1]++] = op;
   }
   for (const Value& value : trace.values) {
-    saved_stays_.push_back(value.saved_by.empty()
-                               ? LiveRange{}
-                               : LiveRange{std::ranges::max(value.saved_by), std::ranges::min(value.saved_by)});
+    saved_ranges_.push_back(value.saved_by.empty()
+                                ? LiveRange{}
+                                : LiveRange{std::ranges::max(value.saved_by), std::ranges::min(value.saved_by)});
   }
-  stays_ = saved_stays_;
+  live_ranges_ = saved_ranges_;
   find_choices(goal);
-  for (ValueId value = 0; value < std::ssize(trace.values); ++value) note_stay(value, 1);
-  for_each_changed_range([&](int32_t begin, int32_t end, int64_t bytes) { excess_.add(begin, end, bytes); });
+  for (ValueId value = 0; value < std::ssize(trace.values); ++value) record_range(value, 1);
+  for_each_changed_range([&](int32_t begin, int32_t end, int64_t bytes) { over_budget_.add(begin, end, bytes); });
   visits_ = 2 * std::ssize(trace.values);
 }
 
 void ApproximateModel::find_choices(const Goal& goal) {
   const Trace& trace = *trace_;
-  const bool is_free = goal.kind == Goal::Kind::kFree;
-  // What can't be held once the program has released it.
-  std::vector<bool> fleeting(trace.values.size());
+  const bool has_no_budget = goal.kind == Goal::Kind::kFree;
+  // The unsaved values that can't be held after their release: those overwritten or discarded.
+  // Without a budget, that goes for every unsaved value.
+  std::vector<bool> never_held(trace.values.size());
   for (const Op& op : trace.ops) {
-    if (op.overwrites != kNone) fleeting[op.overwrites] = true;
+    if (op.overwrites != kNone) never_held[op.overwrites] = true;
   }
   for (size_t id = 0; id < trace.values.size(); ++id) {
     const Value& value = trace.values[id];
-    fleeting[id] = value.saved_by.empty() && (fleeting[id] || value.discarded || (is_free && value.producer != kNone));
+    never_held[id] =
+        value.saved_by.empty() && (never_held[id] || value.discarded || (has_no_budget && value.producer != kNone));
   }
 
   const auto is_recomputable = [&](ValueId value) {
     return trace.values[value].producer != kNone && replayable_[trace.values[value].producer] != 0;
   };
-  const auto is_lost = [&](ValueId value) { return fleeting[value] && !is_recomputable(value); };
+  const auto is_lost = [&](ValueId value) { return never_held[value] && !is_recomputable(value); };
   for (const Op& op : trace.ops) {
-    replayable_.push_back(
-        static_cast<char>(op.replayable && !(is_free && op.compute_bound) && std::ranges::none_of(op.inputs, is_lost)));
+    replayable_.push_back(static_cast<char>(op.replayable && !(has_no_budget && op.compute_bound) &&
+                                            std::ranges::none_of(op.inputs, is_lost)));
   }
 
   for (ValueId id = 0; id < std::ssize(trace.values); ++id) {
     const Value& value = trace.values[id];
     const bool saved = !value.saved_by.empty();
     const bool ours = value.released != kNever && is_recomputable(id);
-    evicted_.push_back(static_cast<char>(!saved && (ours || fleeting[id])));
+    evicted_.push_back(static_cast<char>(!saved && (ours || never_held[id])));
     const bool evictable = !saved || (!value.pinned && value.bytes >= goal.min_evicted_bytes);
-    is_choice_.push_back(static_cast<char>(ours && !fleeting[id] && evictable && value.bytes > 0));
+    is_choice_.push_back(static_cast<char>(ours && !never_held[id] && evictable && value.bytes > 0));
     if (is_choice_.back() != 0) choices_.push_back(id);
   }
 }
 
 std::optional<ApproximateModel::Change> ApproximateModel::price(ValueId value) {
-  const std::optional<double> seconds = spread_flip(value);
-  take_back(value);
+  const std::optional<double> seconds = propagate_flip(value);
+  undo_flip(value);
   if (!seconds) return std::nullopt;
   Change change{*seconds};
   for_each_changed_range(
-      [&](int32_t begin, int32_t end, int64_t bytes) { change.area += excess_.area_change(begin, end, bytes); });
+      [&](int32_t begin, int32_t end, int64_t bytes) { change.area += over_budget_.area_change(begin, end, bytes); });
   return change;
 }
 
 bool ApproximateModel::flip(ValueId value) {
-  const std::optional<double> seconds = spread_flip(value);
+  const std::optional<double> seconds = propagate_flip(value);
   if (!seconds) {
-    take_back(value);
+    undo_flip(value);
     return false;
   }
   seconds_ += *seconds;
-  for_each_changed_range([&](int32_t begin, int32_t end, int64_t bytes) { excess_.add(begin, end, bytes); });
+  for_each_changed_range([&](int32_t begin, int32_t end, int64_t bytes) { over_budget_.add(begin, end, bytes); });
   return true;
 }
 
@@ -119,7 +121,7 @@ std::vector<ValueId> ApproximateModel::neighbours() const {
   for (const auto& [value, before] : changed_values_) {
     add(value);
     if (before.first_read != kNone) continue;
-    // It has only now come to be read, and other replays can share it.
+    // The flip made a replay read this value for the first time, so replaying its other readers has become cheaper.
     for (const OpId reader : readers(value).first(std::min(readers(value).size(), kMostReaders))) {
       std::ranges::for_each(trace_->ops[reader].outputs, add);
     }
@@ -131,57 +133,62 @@ std::vector<ValueId> ApproximateModel::neighbours() const {
 double ApproximateModel::least_price(ValueId value) const {
   const Value& entry = trace_->values[value];
   if (replayed_for_[entry.producer] != kNone) return 0;
-  const int64_t moments = std::max(backward_moment(stays_[value].first_read) - entry.released, 1);
-  const int64_t area = std::clamp<int64_t>(excess_.area(), 1, entry.bytes * moments);
+  const int64_t moments = std::max(backward_moment(live_ranges_[value].first_read) - entry.released, 1);
+  const int64_t area = std::clamp<int64_t>(over_budget_.area(), 1, entry.bytes * moments);
   return (trace_->ops[entry.producer].seconds + kReplayOverheadSeconds) / static_cast<double>(area);
 }
 
-std::vector<bool> ApproximateModel::evictions() const {
-  std::vector<bool> evict(evicted_.size());
-  for (ValueId value = 0; value < std::ssize(evicted_); ++value) evict[value] = is_evicted(value) || !is_read(value);
-  return evict;
+std::vector<Treatment> ApproximateModel::treatments() const {
+  std::vector<Treatment> treatments(evicted_.size(), Treatment::kHold);
+  for (ValueId value = 0; value < std::ssize(evicted_); ++value) {
+    if (is_evicted(value) || !is_read(value)) treatments[value] = Treatment::kEvict;
+  }
+  return treatments;
 }
 
 int64_t ApproximateModel::work() const {
-  return visits_ / 3 + excess_.steps() / 64;
+  // A visit here takes about a third of the time of one in the simulator, and a step on the curve far less.
+  return visits_ / 3 + over_budget_.steps() / 64;
 }
 
-// One reader of `value` was replayed for the backward of `from` and now is for that of `to`. Either can be kNone.
-ApproximateModel::LiveRange ApproximateModel::stay_after_move(ValueId value, OpId from, OpId to) const {
-  LiveRange stay = stays_[value];
+// The live range of `value` once one of its readers is replayed for the backward of `to` instead of that of `from`.
+// kNone for either means that the reader isn't replayed.
+ApproximateModel::LiveRange ApproximateModel::range_after_move(ValueId value, OpId from, OpId to) const {
+  LiveRange range = live_ranges_[value];
   ++visits_;
-  // The other readers, of which there can be thousands, matter only if this one was at an end of the stay.
-  if (from == kNone || (from != stay.first_read && from + 1 != stay.last_held)) {
-    return to == kNone ? stay : LiveRange{std::max(stay.first_read, to), std::min(stay.last_held, to + 1)};
+  // The other readers, of which there can be thousands, matter only if this one was at an end of the live range.
+  if (from == kNone || (from != range.first_read && from + 1 != range.last_held)) {
+    return to == kNone ? range : LiveRange{std::max(range.first_read, to), std::min(range.last_held, to + 1)};
   }
-  stay = saved_stays_[value];
+  range = saved_ranges_[value];
   for (const OpId reader : readers(value)) {
     if (replayed_for_[reader] == kNone) continue;
-    stay.first_read = std::max(stay.first_read, replayed_for_[reader]);
-    stay.last_held = std::min(stay.last_held, replayed_for_[reader] + 1);
+    range.first_read = std::max(range.first_read, replayed_for_[reader]);
+    range.last_held = std::min(range.last_held, replayed_for_[reader] + 1);
   }
   visits_ += std::ssize(readers(value)) / 16;
-  return stay;
+  return range;
 }
 
-void ApproximateModel::note_stay(ValueId value, int64_t sign) {
+void ApproximateModel::record_range(ValueId value, int64_t sign) {
   const Value& entry = trace_->values[value];
   if (!is_read(value) || entry.released == kNever || entry.bytes == 0) return;
-  const int32_t begin = is_evicted(value) ? backward_moment(stays_[value].first_read) : entry.released;
-  const int32_t end = backward_moment(stays_[value].last_held) + 1;
+  const int32_t begin = is_evicted(value) ? backward_moment(live_ranges_[value].first_read) : entry.released;
+  const int32_t end = backward_moment(live_ranges_[value].last_held) + 1;
   if (begin >= end) return;
   steps_.push_back({begin, sign * entry.bytes});
   steps_.push_back({end, -sign * entry.bytes});
 }
 
-// Visits the operators from the latest, so that each sees all its readers settled.
-std::optional<double> ApproximateModel::spread_flip(ValueId value) {
+// Flips `value`, updates its ancestors' replays and live ranges, and returns the added seconds. Operators are visited
+// latest first, so the readers of an operator's outputs are up to date when its turn comes.
+std::optional<double> ApproximateModel::propagate_flip(ValueId value) {
   changed_values_.clear();
   changed_ops_.clear();
   steps_.clear();
-  note_stay(value, -1);
+  record_range(value, -1);
   evicted_[value] = static_cast<char>(!is_evicted(value));
-  note_stay(value, 1);
+  record_range(value, 1);
   ++visits_;
 
   double seconds = 0;
@@ -193,7 +200,7 @@ std::optional<double> ApproximateModel::spread_flip(ValueId value) {
     const Op& op = trace_->ops[id];
     OpId replayed_for = kNone;
     for (const ValueId output : op.outputs) {
-      if (is_evicted(output)) replayed_for = std::max(replayed_for, stays_[output].first_read);
+      if (is_evicted(output)) replayed_for = std::max(replayed_for, live_ranges_[output].first_read);
     }
     if (replayed_for == replayed_for_[id]) continue;
     if (replayed_for != kNone && replayable_[id] == 0) return std::nullopt;
@@ -204,11 +211,11 @@ std::optional<double> ApproximateModel::spread_flip(ValueId value) {
 
     for (const ValueId input : op.inputs) {
       if (trace_->values[input].producer == kNone) continue;
-      const LiveRange stay = stay_after_move(input, before, replayed_for);
-      if (stay == stays_[input]) continue;
-      note_stay(input, -1);
-      changed_values_.emplace_back(input, std::exchange(stays_[input], stay));
-      note_stay(input, 1);
+      const LiveRange range = range_after_move(input, before, replayed_for);
+      if (range == live_ranges_[input]) continue;
+      record_range(input, -1);
+      changed_values_.emplace_back(input, std::exchange(live_ranges_[input], range));
+      record_range(input, 1);
       if (!is_evicted(input)) continue;
       pending_.push_back(trace_->values[input].producer);
       std::ranges::push_heap(pending_);
@@ -217,9 +224,10 @@ std::optional<double> ApproximateModel::spread_flip(ValueId value) {
   return seconds;
 }
 
-void ApproximateModel::take_back(ValueId value) {
+void ApproximateModel::undo_flip(ValueId value) {
   evicted_[value] = static_cast<char>(!is_evicted(value));
-  for (auto was = changed_values_.rbegin(); was != changed_values_.rend(); ++was) stays_[was->first] = was->second;
+  for (auto was = changed_values_.rbegin(); was != changed_values_.rend(); ++was)
+    live_ranges_[was->first] = was->second;
   for (auto was = changed_ops_.rbegin(); was != changed_ops_.rend(); ++was) replayed_for_[was->first] = was->second;
 }
 

@@ -7,11 +7,15 @@
 
 #include "plan/goal.h"
 #include "plan/over_budget_curve.h"
+#include "plan/planner.h"
 #include "plan/trace.h"
 
 namespace slimgrad::detail::plan {
 
-/// Each evicted value is recomputed once, when first wanted, and then stays until its last use. An unsaved value that
+/// The question is Checkmate's (Jain et al., 2020): the least recomputation under a memory bound. Checkmate solves an
+/// integer program, which is too slow to run between two steps, so this model is restricted and searched greedily.
+///
+/// Each evicted value is recomputed once, when first wanted, and is then held until its last use. An unsaved value that
 /// isn't evicted takes memory only if a replay reads it. The temporaries of a replay are left out.
 ///
 /// It starts with the saved values held and the others evicted. The trace outlives it.
@@ -28,33 +32,34 @@ class ApproximateModel {
   [[nodiscard]] std::span<const ValueId> choices() const { return choices_; }
   [[nodiscard]] bool is_evicted(ValueId value) const { return evicted_[value] != 0; }
   /// Whether backward or a replay reads `value`. If not, holding or evicting it is all the same.
-  [[nodiscard]] bool is_read(ValueId value) const { return stays_[value].first_read != kNone; }
+  [[nodiscard]] bool is_read(ValueId value) const { return live_ranges_[value].first_read != kNone; }
 
-  /// What holding an evicted value or evicting a held one would do, or nothing if that isn't allowed.
+  /// What `flip(value)` would change, or nothing if it isn't allowed.
   std::optional<Change> price(ValueId value);
-  /// Does so, and returns whether it was allowed.
+  /// Holds an evicted value or evicts a held one, and returns whether that was allowed.
   bool flip(ValueId value);
   /// The choices whose price the last flip may have lowered.
   [[nodiscard]] std::vector<ValueId> neighbours() const;
-  /// At most what evicting the held `value` costs for each unit of area that it removes.
+  /// A lower bound on the seconds that evicting a held `value` adds for each unit of area that it removes.
   [[nodiscard]] double least_price(ValueId value) const;
 
   [[nodiscard]] double seconds() const { return seconds_; }
-  [[nodiscard]] const OverBudgetCurve& excess() const { return excess_; }
-  void raise_budget(int64_t bytes) { excess_.add(0, moment_count(), -bytes); }
-  /// As in Plan::evict.
-  [[nodiscard]] std::vector<bool> evictions() const;
+  [[nodiscard]] const OverBudgetCurve& over_budget() const { return over_budget_; }
+  void raise_budget(int64_t bytes) { over_budget_.add(0, moment_count(), -bytes); }
+  /// For each value, Treatment::kHold or Treatment::kEvict.
+  [[nodiscard]] std::vector<Treatment> treatments() const;
   /// In the units of Forecast::work.
   [[nodiscard]] int64_t work() const;
 
  private:
-  /// In terms of the operators whose backward it is there for. Backward counts down, so `first_read` is the larger.
+  /// The operators during whose backward a value is in memory. Backward counts down, so `first_read` is the larger.
   struct LiveRange {
     OpId first_read = kNone;
     OpId last_held = kNever;
 
     bool operator==(const LiveRange&) const = default;
   };
+  /// A change in memory, from `moment` on.
   struct Step {
     int32_t moment;
     int64_t bytes;
@@ -68,28 +73,28 @@ class ApproximateModel {
   }
 
   void find_choices(const Goal& goal);
-  [[nodiscard]] LiveRange stay_after_move(ValueId value, OpId from, OpId to) const;
-  void note_stay(ValueId value, int64_t sign);
-  std::optional<double> spread_flip(ValueId value);
-  void take_back(ValueId value);
+  [[nodiscard]] LiveRange range_after_move(ValueId value, OpId from, OpId to) const;
+  void record_range(ValueId value, int64_t sign);
+  std::optional<double> propagate_flip(ValueId value);
+  void undo_flip(ValueId value);
   template <typename Visit>
   void for_each_changed_range(Visit visit);
 
   const Trace* trace_;
   std::vector<OpId> readers_;
   std::vector<size_t> first_reader_;
-  std::vector<LiveRange> saved_stays_;
+  std::vector<LiveRange> saved_ranges_;
   std::vector<char> replayable_;  ///< By operator.
   std::vector<ValueId> choices_;
   std::vector<char> is_choice_;
 
   std::vector<char> evicted_;
-  std::vector<LiveRange> stays_;
-  std::vector<OpId> replayed_for_;  ///< By operator: the one before whose backward it is replayed, or kNone.
-  OverBudgetCurve excess_;
+  std::vector<LiveRange> live_ranges_;
+  std::vector<OpId> replayed_for_;  ///< By operator: the operator whose backward triggers its replay, or kNone.
+  OverBudgetCurve over_budget_;
   double seconds_ = 0;
 
-  // What the last flip changed, with the states before.
+  // What the last flip changed, with the old states, for `undo_flip`.
   std::vector<std::pair<ValueId, LiveRange>> changed_values_;
   std::vector<std::pair<OpId, OpId>> changed_ops_;
   std::vector<Step> steps_;

@@ -8,12 +8,13 @@
 
 namespace slimgrad::detail::plan {
 
-/// The saved values that a few operators bound by memory traffic can bring back, cheapest by the byte first.
+/// The saved values that a few memory-bound operators can recompute, such as an activation function's result, with the
+/// least time per byte first.
 class CheapRecomputeQueue {
  public:
   void offer(const Liveness& liveness, ValueId value);
 
-  /// Removes and returns the best one if it adds at most `seconds` of replays, or else kNone.
+  /// Removes and returns the best value if it adds at most `seconds` of replays, or else kNone.
   ValueId take(const Liveness& liveness, double seconds);
 
  private:
@@ -28,7 +29,7 @@ class CheapRecomputeQueue {
     }
   };
 
-  static std::optional<Entry> appraise(const Liveness& liveness, ValueId value);
+  static std::optional<Entry> evaluate(const Liveness& liveness, ValueId value);
 
   std::priority_queue<Entry> queue_;
 };

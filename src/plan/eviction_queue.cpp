@@ -6,18 +6,19 @@
 namespace slimgrad::detail::plan {
 namespace {
 
-// Walks are paid for from a credit that each offer adds to, which keeps a step's cost linear. Without credit they are
-// cut short.
+// Each offer allows walks over evicted neighbourhoods to visit this many more operators, which keeps a step's cost
+// linear. Once the credit is spent, a walk stops after kShortestWalk operators and uses older costs for the rest.
 constexpr int64_t kWalkCreditPerOffer = 48;
 constexpr int64_t kShortestWalk = 8;
-constexpr int32_t kMostReadersInStretch = 32;
-constexpr int kFreeReturns = 1;
+constexpr int32_t kMostReadersInNeighbourhood = 32;
+constexpr int kUnpenalizedEvictions = 1;
 constexpr int kMostDoublings = 30;
-constexpr double kAdvisedDiscount = 1e-6;
+constexpr double kPlannedDiscount = 1e-6;
+constexpr double kChangedShareBeforeRescoring = 0.25;
 
 }  // namespace
 
-void EvictionQueue::offer(const Liveness& liveness, ValueId value, bool advised) {
+void EvictionQueue::offer(const Liveness& liveness, ValueId value, bool planned) {
   if (candidates_.size() <= static_cast<size_t>(value)) candidates_.resize(2 * static_cast<size_t>(value) + 1);
   Candidate& candidate = candidates_[value];
   if (!candidate.offered) bytes_ += liveness[value].bytes;
@@ -25,7 +26,7 @@ void EvictionQueue::offer(const Liveness& liveness, ValueId value, bool advised)
   candidate = {liveness.replay_seconds(liveness[value].producer),
                candidate.version + 1,
                true,
-               advised,
+               planned,
                true,
                candidate.times_taken};
   walk_credit_ += kWalkCreditPerOffer;
@@ -47,11 +48,11 @@ ValueId EvictionQueue::take(const Liveness& liveness, OpId cursor) {
     heap_.pop_back();
     if (is_dead(best)) continue;
     Candidate& candidate = candidates_[best.value];
-    candidate.seconds = std::max(candidate.seconds, stretch_seconds(liveness, best.value));
-    const double promised = best.score;
+    candidate.seconds = std::max(candidate.seconds, neighbourhood_seconds(liveness, best.value));
+    const double queued = best.score;
     best.score = score(liveness, best.value, cursor);
-    if (best.score <= promised || heap_.empty() || best.score <= heap_.front().score) {
-      known_stretch_[liveness[best.value].producer] = candidate.seconds;
+    if (best.score <= queued || heap_.empty() || best.score <= heap_.front().score) {
+      known_neighbourhood_seconds_[liveness[best.value].producer] = candidate.seconds;
       ++candidate.times_taken;
       remove(liveness, best.value);
       ++changes_;
@@ -67,28 +68,30 @@ double EvictionQueue::score(const Liveness& liveness, ValueId value, OpId cursor
   OpId due = liveness.next_saver(value, cursor);
   // A saved value that backward has passed belongs to a retained graph, and is due only in another backward.
   if (due == kNone) due = state.saves > 0 && state.pending_readers == 0 ? -liveness.op_count() : state.producer;
-  // On a chain, the best stretches between checkpoints grow as the square root of their distance.
+  // On a chain, the best gap between checkpoints grows as the square root of the distance to their use.
   const double distance = std::sqrt(std::max(cursor - due, 0) + 1);
   const Candidate& candidate = candidates_[value];
-  // What keeps coming back, such as a recurrent layer's input projection, is dearer than one replay of it.
-  const double returns = std::exp2(std::clamp(candidate.times_taken - kFreeReturns, 0, kMostDoublings));
+  // A value that is evicted and recomputed over and over, such as a recurrent layer's input projection, costs more
+  // than one replay, so its score doubles each time.
+  const double penalty = std::exp2(std::clamp(candidate.times_taken - kUnpenalizedEvictions, 0, kMostDoublings));
   double seconds = candidate.seconds;
   if (const auto transfer = liveness.transfer_seconds(value); transfer && state.wanted()) {
     seconds = liveness.is_recomputable(value) && !state.stored ? std::min(seconds, *transfer) : *transfer;
   }
-  return seconds * returns * (candidate.advised ? kAdvisedDiscount : 1) / (static_cast<double>(state.bytes) * distance);
+  return seconds * penalty * (candidate.planned ? kPlannedDiscount : 1) / (static_cast<double>(state.bytes) * distance);
 }
 
-double EvictionQueue::stretch_seconds(const Liveness& liveness, ValueId value) {
+double EvictionQueue::neighbourhood_seconds(const Liveness& liveness, ValueId value) {
   double total = 0;
   int64_t steps_left = 0;
   double unexplored = 0;
   const auto visit = [&](OpId op) {
-    // What many replays share, such as a recurrent layer's input projection, is paid for and belongs to no stretch.
+    // A pending replay that many others read, such as a recurrent layer's input projection, runs anyway. Walking
+    // through it would join all neighbourhoods into one.
     const Liveness::ValueState& result = liveness[liveness.trace().ops[op].outputs[0]];
-    if (!result.held && result.readers > kMostReadersInStretch && liveness.is_pending_replay(op)) return false;
+    if (!result.held && result.readers > kMostReadersInNeighbourhood && liveness.is_pending_replay(op)) return false;
     if (steps_left-- <= 0) {
-      unexplored = std::max(unexplored, known_stretch_[op]);
+      unexplored = std::max(unexplored, known_neighbourhood_seconds_[op]);
       return false;
     }
     --walk_credit_;
@@ -104,10 +107,11 @@ double EvictionQueue::stretch_seconds(const Liveness& liveness, ValueId value) {
 }
 
 void EvictionQueue::refresh_heap(const Liveness& liveness, OpId cursor) {
-  known_stretch_.resize(liveness.op_count());
+  known_neighbourhood_seconds_.resize(liveness.op_count());
   changes_ += waiting_.size();
   // Distances drift as the step goes on. Scoring everything anew after a quarter has changed costs O(1) a change.
-  const bool rescore = 4 * changes_ >= heap_.size();
+  const bool rescore =
+      static_cast<double>(changes_) >= kChangedShareBeforeRescoring * static_cast<double>(heap_.size());
   if (rescore) {
     std::erase_if(heap_, [&](const Entry& entry) { return is_dead(entry); });
     for (Entry& entry : heap_) entry.score = score(liveness, entry.value, cursor);

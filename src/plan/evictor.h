@@ -1,4 +1,5 @@
-// The scheduler's decisions, apart from the writing of the trace, so that they can run on a finished trace too.
+// The mechanism of evicting values and bringing them back. It reads a trace but never writes one, so the simulator can
+// run it on a finished trace.
 #pragma once
 
 #include <deque>
@@ -9,23 +10,22 @@
 #include "plan/eviction_queue.h"
 #include "plan/goal.h"
 #include "plan/liveness.h"
-#include "plan/planner.h"
+#include "plan/policy.h"
 #include "plan/scheduler.h"
 
 namespace slimgrad::detail::plan {
 
-inline constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max() / 4;
-
-/// The level that backward keeps to.
-struct Aim {
+/// The level that the evictor keeps memory under.
+struct MemoryTarget {
   int64_t bytes = kUnlimited;
-  /// Whether memory is read off the baselines instead of the executor. Backward then does just what its forecast did,
-  /// however far off the baselines are.
+  /// Whether live memory is computed from the trace's baselines instead of measured by the executor. Backward then
+  /// repeats its forecast's decisions exactly, however wrong the baselines are.
   bool by_baselines = false;
 };
 
-/// The calls mean what Scheduler's do, except that values and operators are in the trace already. A copy with another
-/// executor goes on from the same state. What to hold is in keeper.cpp, and bringing it back in keeper_backward.cpp.
+/// Its calls mean the same as Scheduler's, except that values and operators are in the trace already. A Policy makes
+/// the choices that depend on the goal. A forecast is a copy of the evictor that continues with another executor.
+/// Evicting is in evictor.cpp, and fetching and replaying are in evictor_backward.cpp.
 class Evictor {
  public:
   Evictor(const Trace& trace, Executor& executor, const Goal& goal);
@@ -44,7 +44,7 @@ class Evictor {
   void forget_discarded();
   bool make_room(int64_t incoming_bytes);
 
-  void begin_backward(Aim aim);
+  void begin_backward(MemoryTarget target);
   /// Starts a new count of replays. `fetch` calls it when it sees that another backward has begun.
   void begin_pass();
   void fetch(ValueId value, OpId by);
@@ -52,62 +52,60 @@ class Evictor {
 
   [[nodiscard]] const Liveness& liveness() const { return liveness_; }
   [[nodiscard]] const Goal& goal() const { return goal_; }
-  [[nodiscard]] Aim aim() const { return aim_; }
+  [[nodiscard]] const Policy::Settings& settings() const { return policy_->settings(); }
   [[nodiscard]] bool has_fetched(OpId op) const { return fetched_in_pass_[op] > 0; }
-  /// What the goal and the plan ask for, or kUnlimited.
-  [[nodiscard]] int64_t asked_bytes() const;
-  /// By the baselines.
+  /// Forward's peak so far, computed from the baselines.
   [[nodiscard]] int64_t forward_peak_bytes() const { return forward_peak_bytes_; }
-  /// Whether the replays of this backward, done and owed, take more than can be promised to anyone.
+  /// Whether this backward's replays, done and pending, take longer than an accepted budget may cost.
   [[nodiscard]] bool is_thrashing() const;
   /// The operators walked over and the values reviewed so far.
   [[nodiscard]] int64_t work() const { return liveness_.walked_ops() + reviews_; }
 
  private:
-  struct Holding {
-    int32_t locks = 0;
-    int32_t unsaved_run = 0;  ///< The longest run of dropped, unsaved values that ends in it.
-    bool replayed = false;    ///< What is held of it came from a replay or from the store.
+  struct ValueState {
+    int32_t locks = 0;          ///< A locked value is in use by a backward node or a replay, and can't be evicted.
+    int32_t unsaved_chain = 0;  ///< See UnsavedValue::chain_length.
+    bool restored = false;      ///< The held tensor came from a replay or from the offload store.
   };
 
-  // Deciding.
+  // Reviewing a value: deciding whether it is freed, held or queued for eviction.
+  void update_policy();
   void review_released(ValueId value);
   void review(ValueId value);
-  void review_loosened();
-  int32_t extend_unsaved_run(ValueId value);
-  [[nodiscard]] bool is_worth_holding_unsaved(ValueId value);
-  [[nodiscard]] bool is_advised(ValueId value) const;
-  [[nodiscard]] bool has_advice(ValueId value) const;
+  void review_changed();
+  int32_t extend_unsaved_chain(ValueId value);
+  [[nodiscard]] bool should_hold_unsaved(ValueId value);
   [[nodiscard]] bool may_evict(ValueId value) const;
-  void take_bargains();
 
   // Evicting.
   [[nodiscard]] int64_t live_bytes() const;
-  void slow_growth(int64_t incoming_bytes);
-  [[nodiscard]] int64_t level_bytes() const { return std::max(aim_.bytes, reached_bytes_); }
+  [[nodiscard]] int64_t level_bytes() const { return std::max(target_.bytes, overshoot_level_bytes_); }
+  void limit_growth(int64_t incoming_bytes, int64_t allowance_bytes);
   void leave_room(int64_t incoming_bytes);
   void evict_for(int64_t incoming_bytes);
-  void drop_spares(int64_t down_to_bytes);
+  void evict_unsaved_checkpoints(int64_t down_to_bytes);
+  void evict_cheap_values();
   bool evict_one();
   bool try_evict(ValueId value);
   [[nodiscard]] bool can_afford(double seconds) const;
   bool try_transfer(ValueId value, double seconds);
-  void drop(ValueId value);
-  void review_refused();
+  void evict(ValueId value);
+  void retry_deferred();
 
-  // Bringing back.
-  void turn_to(OpId by);
-  void leave_behind(OpId op);
+  // Bringing values back.
+  void begin_node(OpId by);
+  void evict_passed_checkpoints(OpId op);
   void load(ValueId value);
   void recompute(ValueId value);
   [[nodiscard]] bool may_consume(const Op& op) const;
   void replay(OpId id);
   [[nodiscard]] int64_t backward_room(OpId by) const;
-  void lock(ValueId value) { ++holdings_[value].locks; }
+  void lock(ValueId value) { ++states_[value].locks; }
   void unlock(ValueId value);
 
-  // In forwards. A forecast must stay within the first, and the second leaves room for its errors.
-  static constexpr double kPromisedReplays = 3;
+  // Bounds on one backward's replays, as multiples of forward's time. A budget is accepted if its forecast stays within
+  // the first. Evictions stop at the second, which leaves a margin for errors in the forecast.
+  static constexpr double kAcceptedReplays = 3;
   static constexpr double kMostReplays = 4;
 
   Liveness liveness_;
@@ -115,35 +113,37 @@ class Evictor {
   Goal goal_;
   std::shared_ptr<const Plan> plan_;
   bool exact_ = false;
-  int64_t planned_aim_bytes_ = kUnlimited;
+  PolicyPtr policy_;  ///< Made from the three members above.
 
-  std::vector<Holding> holdings_;
-  EvictionQueue candidates_to_evict_;
-  CheapRecomputeQueue bargains_;
-  std::deque<ValueId> spares_;      ///< Unsaved values held in case they help, oldest first.
-  std::vector<ValueId> refused_;    ///< EvictionQueue that couldn't be evicted when their turn came.
+  std::vector<ValueState> states_;
+  EvictionQueue eviction_queue_;
+  CheapRecomputeQueue cheap_queue_;
+  std::deque<ValueId> unsaved_checkpoints_;  ///< Oldest first. Filled only until `has_evicted_`.
+  std::vector<ValueId> deferred_;            ///< Taken from `eviction_queue_`, but too costly to evict at the time.
+  bool should_retry_deferred_ = false;
   std::vector<ValueId> discarded_;  ///< Since the last operator.
-  bool refused_may_pass_ = false;
 
-  Aim aim_;
-  int64_t reached_bytes_ = 0;  ///< A level that we failed to get under. Aiming lower can't lower the peak.
+  MemoryTarget target_;
+  /// The highest level at which nothing was left to evict. Evicting to stay below it can't lower the peak any more.
+  int64_t overshoot_level_bytes_ = 0;
   int64_t forward_peak_bytes_ = 0;
   double forward_seconds_ = 0;
-  double saved_square_bytes_ = 0;
-  bool has_evicted_ = false;
+  bool has_evicted_ = false;  ///< Whether a value that backward needs has been evicted.
+  int64_t reviews_ = 0;
 
-  OpId cursor_ = 0;
-  OpId passed_ = kNever;  ///< Backward is done with the operators from this one on.
-  OpId swept_ = 0;        ///< The inputs of the operators from this one on have been reviewed since it was.
-  OpId fetcher_ = kNone;
+  OpId cursor_ = 0;               ///< The operator that forward or backward has reached.
+  OpId passed_ = kNever;          ///< Backward is done with the operators from this one on.
+  OpId swept_ = 0;                ///< `evict_passed_checkpoints` has handled the operators from this one on.
+  OpId fetcher_ = kNone;          ///< The operator whose backward node is running.
   std::vector<ValueId> fetched_;  ///< Locked for `fetcher_`.
-  int64_t taken_over_bytes_ = 0;  ///< Of values that it has unsaved, and holds until its backward ends.
+  int64_t taken_over_bytes_ = 0;  ///< Of values that autograd has released, but that the running node still holds.
   std::vector<OpId> batch_;       ///< The operators being replayed.
-  std::vector<int32_t> fetched_in_pass_;
+
+  // A pass is one call of backward. They are numbered from 1.
   int32_t pass_ = 0;
   OpId ops_when_pass_began_ = 0;
-  int64_t reviews_ = 0;
-  double replayed_seconds_ = 0;  ///< In this pass, with the transfers that it has decided on.
+  std::vector<int32_t> fetched_in_pass_;  ///< By operator: the last pass in which it fetched, or 0.
+  double replayed_seconds_ = 0;           ///< In this pass, including the transfers that it has decided on.
 };
 
 }  // namespace slimgrad::detail::plan

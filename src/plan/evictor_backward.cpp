@@ -5,23 +5,23 @@
 
 namespace slimgrad::detail::plan {
 
-void Evictor::begin_backward(Aim aim) {
-  aim_ = aim;
+void Evictor::begin_backward(MemoryTarget target) {
+  target_ = target;
   cursor_ = std::max(liveness_.op_count() - 1, 0);
-  if (pass_ == 0) refused_may_pass_ = true;
+  if (pass_ == 0) should_retry_deferred_ = true;
   forget_discarded();
 }
 
 void Evictor::begin_pass() {
   if (pass_++ > 0) {
     replayed_seconds_ = 0;
-    refused_may_pass_ = true;
+    should_retry_deferred_ = true;
   }
   ops_when_pass_began_ = liveness_.op_count();
 }
 
 void Evictor::fetch(ValueId value, OpId by) {
-  if (by != fetcher_) turn_to(by);
+  if (by != fetcher_) begin_node(by);
   cursor_ = passed_ = by;
   if (std::ranges::find(fetched_, value) == fetched_.end()) {
     lock(value);
@@ -29,7 +29,7 @@ void Evictor::fetch(ValueId value, OpId by) {
   }
   load(value);
   if (!liveness_[value].held) recompute(value);
-  if (aim_.bytes == kUnlimited) return;
+  if (target_.bytes == kUnlimited) return;
   const int64_t room_bytes = backward_room(by);
   leave_room(room_bytes);
   const auto is_held = [&](ValueId fetched) { return liveness_[fetched].held; };
@@ -43,16 +43,16 @@ void Evictor::on_autograd_release(ValueId value, OpId by) {
   const auto fetched = by == fetcher_ ? std::ranges::find(fetched_, value) : fetched_.end();
   if (fetched != fetched_.end()) {
     fetched_.erase(fetched);
-    --holdings_[value].locks;
+    --states_[value].locks;
     if (!liveness_[value].in_program && !liveness_[value].wanted()) taken_over_bytes_ += liveness_[value].bytes;
   }
   review(value);
-  review_loosened();
-  if (passed_ != kNever && !liveness_.has_saves()) leave_behind(0);
+  review_changed();
+  if (passed_ != kNever && !liveness_.has_saves()) evict_passed_checkpoints(0);
 }
 
-// Lets go of the unsaved values that were held for the sake of the operators from `op` on.
-void Evictor::leave_behind(OpId op) {
+// Frees the unsaved checkpoints that only the operators from `op` on read, now that backward has passed them.
+void Evictor::evict_passed_checkpoints(OpId op) {
   passed_ = op;
   if (op > swept_ || fetcher_ == kNone) swept_ = liveness_.op_count();
   for (; swept_ > op; --swept_) {
@@ -60,18 +60,19 @@ void Evictor::leave_behind(OpId op) {
       if (!liveness_[input].wanted()) review(input);
     }
   }
-  review_loosened();
+  review_changed();
 }
 
-void Evictor::turn_to(OpId by) {
+// Backward has moved on to the node of `by`: locks what that node saved, and unlocks what the previous node did.
+void Evictor::begin_node(OpId by) {
   // A backward visits each operator once, and none that was recorded after it began.
   if (fetched_in_pass_[by] == pass_ || by >= ops_when_pass_began_) begin_pass();
   fetched_in_pass_[by] = pass_;
-  leave_behind(by);
+  evict_passed_checkpoints(by);
   fetcher_ = cursor_ = by;
   taken_over_bytes_ = 0;
 
-  // All that the operator saved is locked now, lest bringing one value back evict the next.
+  // All its saved values are locked at once, or recomputing one of them could evict another.
   const size_t left_over = fetched_.size();
   liveness_.for_each_saved(by, [&](ValueId value) {
     if (std::find(fetched_.begin() + static_cast<std::ptrdiff_t>(left_over), fetched_.end(), value) != fetched_.end()) {
@@ -82,7 +83,7 @@ void Evictor::turn_to(OpId by) {
   });
   for (size_t i = 0; i < left_over; ++i) {
     const ValueId value = fetched_[i];
-    --holdings_[value].locks;
+    --states_[value].locks;
     if (liveness_.next_saver(value, by) == kNone) {
       review_released(value);
     } else {
@@ -90,10 +91,11 @@ void Evictor::turn_to(OpId by) {
     }
   }
   fetched_.erase(fetched_.begin(), fetched_.begin() + static_cast<std::ptrdiff_t>(left_over));
-  review_loosened();
+  review_changed();
 }
 
-// No fetch comes before the operators that saved nothing, so the room must do for those that follow `by` as well.
+// The bytes that backward will allocate before its next fetch. An operator that saved nothing never fetches, so this
+// covers the run of such operators after `by` too, less the values that `by` will have freed by then.
 int64_t Evictor::backward_room(OpId by) const {
   const std::vector<Op>& ops = liveness_.trace().ops;
   int64_t later_bytes = 0;
@@ -112,20 +114,21 @@ int64_t Evictor::backward_room(OpId by) const {
 }
 
 void Evictor::unlock(ValueId value) {
-  if (--holdings_[value].locks == 0) review(value);
+  if (--states_[value].locks == 0) review(value);
 }
 
-// For a locked value. It does nothing unless the value is only in the store.
+// Brings a locked value back from the offload store, if that has the only copy.
 void Evictor::load(ValueId value) {
   if (liveness_[value].held || !liveness_[value].stored) return;
   evict_for(liveness_[value].bytes);
   executor_->load(value, level_bytes());
-  holdings_[value].replayed = true;
+  states_[value].restored = true;
   liveness_.set_held(value, true);
 }
 
-// Replays in recorded order. Each input is locked once for each operator that has yet to read it, and is reviewed after
-// the last: what an earlier operator's backward will want stays until its room is needed.
+// Replays the evicted ancestors of `value` in forward's order. An input is locked until its last reader has run, and is
+// then reviewed: if backward will want it later, it is held until memory is short. A long chain thereby gets
+// checkpoints of its own, much as in Griewank's recursive schedules.
 void Evictor::recompute(ValueId value) {
   const std::vector<Op>& ops = liveness_.trace().ops;
   batch_.clear();
@@ -139,7 +142,7 @@ void Evictor::recompute(ValueId value) {
   }
   const auto unlock_inputs = [&](OpId op) {
     for (const ValueId input : ops[op].inputs) unlock(input);
-    review_loosened();
+    review_changed();
   };
   size_t done = 0;
   try {
@@ -154,13 +157,14 @@ void Evictor::recompute(ValueId value) {
   }
 }
 
-// Only what this backward made can be consumed: if the replay fails, it can be made again.
+// Whether the replay of an in-place operator may overwrite its input instead of a copy. The input must have no other
+// use, and must be recoverable in case the replay throws.
 bool Evictor::may_consume(const Op& op) const {
   if (op.overwrites == kNone || std::ranges::find(op.inputs, op.overwrites) == op.inputs.end()) return false;
   const Liveness::ValueState& input = liveness_[op.overwrites];
-  const Holding& holding = holdings_[op.overwrites];
-  return holding.replayed && holding.locks == 1 && input.saves == 0 && input.pending_readers == 1 &&
-         !input.in_program && liveness_.debt_of_evicting(op.overwrites).has_value();
+  const ValueState& state = states_[op.overwrites];
+  return state.restored && state.locks == 1 && input.saves == 0 && input.pending_readers == 1 && !input.in_program &&
+         liveness_.eviction_cost(op.overwrites).has_value();
 }
 
 void Evictor::replay(OpId id) {
@@ -169,11 +173,11 @@ void Evictor::replay(OpId id) {
   const bool in_place = may_consume(op);
   const auto finish = [&] {
     if (in_place) {
-      candidates_to_evict_.remove(liveness_, op.overwrites);
-      holdings_[op.overwrites].replayed = false;
+      eviction_queue_.remove(liveness_, op.overwrites);
+      states_[op.overwrites].restored = false;
       liveness_.set_held(op.overwrites, false);
       liveness_.set_being_overwritten(op.overwrites, false);
-      extend_unsaved_run(op.overwrites);
+      extend_unsaved_chain(op.overwrites);
     }
     for (const ValueId output : op.outputs) unlock(output);
   };
@@ -189,7 +193,7 @@ void Evictor::replay(OpId id) {
   replayed_seconds_ += liveness_.replay_seconds(id);
   for (const ValueId output : op.outputs) {
     if (liveness_[output].held) continue;
-    holdings_[output].replayed = true;
+    states_[output].restored = true;
     liveness_.set_held(output, true);
   }
   finish();

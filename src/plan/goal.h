@@ -1,13 +1,14 @@
+// What the user asked of a step.
 #pragma once
 
 #include <cstdint>
 
 namespace slimgrad::detail::plan {
 
-/// A third place for a value, beside holding and recomputing it.
+/// The speed and size of the offload store: host memory or a disk, where an evicted value can wait for backward.
 struct Offload {
   double seconds_per_byte = 0;  ///< One way.
-  int64_t capacity_bytes = 0;   ///< None where there is no such place.
+  int64_t capacity_bytes = 0;   ///< 0 turns offloading off.
 
   [[nodiscard]] double one_way_seconds(int64_t bytes) const {
     constexpr double kStartSeconds = 1e-5;
@@ -17,16 +18,15 @@ struct Offload {
   bool operator==(const Offload&) const = default;
 };
 
-/// How hard to try.
 struct Goal {
   enum class Kind {
-    kFree,    ///< Only what costs next to nothing. The peak is never above plain's.
+    kFree,    ///< No budget: only evictions that cost next to nothing. The peak is never above plain PyTorch's.
     kBudget,  ///< The least time within `budget_bytes`.
     kLeast,   ///< The least memory that is possible without thrashing.
   };
 
   Kind kind = Kind::kFree;
-  /// With kLeast, that of a scope around it or inside it, if any: it decides on errors and warnings, not on evictions.
+  /// With kLeast, the budget of an enclosing or inner scope, if any. It then affects only errors and warnings.
   int64_t budget_bytes = 0;
   /// Smaller values aren't worth a replay.
   int64_t min_evicted_bytes = 1024;

@@ -41,6 +41,8 @@ OpId Liveness::add_op() {
 }
 
 void Liveness::save(ValueId value, OpId by) {
+  const auto bytes = static_cast<double>(values_[value].bytes);
+  if (values_[value].saves == 0) sum_of_squared_saved_bytes_ += bytes * bytes;
   ++live_saves_;
   saves_.push_back({value, by, values_[value].last_save, ops_[by].last_save, true});
   ops_[by].last_save = values_[value].last_save = static_cast<int32_t>(saves_.size()) - 1;
@@ -89,10 +91,10 @@ void Liveness::retain(ValueId value, bool retained) {
   propagate(value);
 }
 
-ValueId Liveness::take_loosened() {
-  if (loosened_.empty()) return kNone;
-  const ValueId value = loosened_.back();
-  loosened_.pop_back();
+ValueId Liveness::take_next_to_review() {
+  if (to_review_.empty()) return kNone;
+  const ValueId value = to_review_.back();
+  to_review_.pop_back();
   return value;
 }
 
@@ -103,24 +105,24 @@ std::optional<double> Liveness::transfer_seconds(ValueId value) const {
   return 2 * offload_.one_way_seconds(state.bytes);
 }
 
-std::optional<Liveness::Debt> Liveness::debt_of_evicting(ValueId value) const {
-  if (values_[value].stored) return Debt{};
+std::optional<Liveness::EvictionCost> Liveness::eviction_cost(ValueId value) const {
+  if (values_[value].stored) return EvictionCost{};
   if (!is_recomputable(value)) return std::nullopt;
-  Debt debt;
+  EvictionCost cost;
   bool possible = true;
   walk_ancestors(value, [&](OpId op) {
-    // What is owed was checked when it became so.
+    // A pending replay is already paid for, and was found possible when it became pending.
     if (!possible || is_pending_replay(op)) return false;
-    debt.seconds += replay_seconds(op);
+    cost.seconds += replay_seconds(op);
     for (const ValueId input : trace_->ops[op].inputs) {
       const ValueState& state = values_[input];
       if (state.stored || is_recomputable(input)) continue;
       if (!state.held) possible = false;
-      if (!state.wanted() && !state.in_program) debt.stuck_bytes += state.bytes;
+      if (!state.wanted() && !state.in_program) cost.retained_bytes += state.bytes;
     }
     return possible;
   });
-  return possible ? std::optional(debt) : std::nullopt;
+  return possible ? std::optional(cost) : std::nullopt;
 }
 
 OpId Liveness::next_saver(ValueId value, OpId cursor) const {
@@ -145,8 +147,10 @@ void Liveness::count_bytes(const ValueState& state, int64_t sign) {
   if (state.saves == 0) unsaved_bytes_ += bytes;
 }
 
+// Updates which ancestors of `changed` are needed and which replays are pending.
 void Liveness::propagate(ValueId changed) {
-  // +1 or -1 if `count` left or reached zero by following `flag` to `now`.
+  // Sets `flag` to `now` and adjusts `count`, the number of set flags.
+  // Returns +1 if the count left zero, and -1 if it reached zero.
   const auto follow = [](bool& flag, bool now, int32_t& count) {
     if (flag == now) return 0;
     flag = now;
@@ -158,7 +162,7 @@ void Liveness::propagate(ValueId changed) {
     to_update_.pop_back();
     ValueState& state = values_[value];
     const bool needed = state.in_program || state.saves > 0 || state.needed_readers > 0;
-    if (state.at_hand() && state.needed && !needed) loosened_.push_back(value);
+    if (state.held_or_stored() && state.needed && !needed) to_review_.push_back(value);
     if (state.producer == kNone || !trace_->ops[state.producer].replayable) {
       state.needed = needed;
       continue;
@@ -174,12 +178,13 @@ void Liveness::propagate(ValueId changed) {
       ValueState& read = values_[input];
       read.needed_readers += more_needed;
       read.pending_readers += more_pending;
-      if (more_pending < 0 && read.held && !read.wanted() && read.producer != kNone) loosened_.push_back(input);
+      if (more_pending < 0 && read.held && !read.wanted() && read.producer != kNone) to_review_.push_back(input);
       to_update_.push_back(input);
     }
   }
 }
 
+// Marks the operators that depended on `lost` as no longer recomputable. That is permanent.
 void Liveness::propagate_loss(ValueId lost) {
   to_update_.push_back(lost);
   while (!to_update_.empty()) {
@@ -197,7 +202,7 @@ void Liveness::propagate_loss(ValueId lost) {
 }
 
 void Liveness::reach_pending_readers(ValueId value) const {
-  // Walks only estimate costs, and one that met a value with thousands of readers would have no bound.
+  // This walk only estimates a cost, so it may skip readers. A value can have thousands, which would make it quadratic.
   constexpr int kMostReaders = 64;
   int32_t left = values_[value].pending_readers;
   int seen = 0;

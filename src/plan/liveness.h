@@ -1,4 +1,4 @@
-// What is held, what is needed and what could be recomputed. It keeps the books and makes no choices.
+// What is held, what is needed and what could be recomputed. This is bookkeeping only, and makes no choices.
 #pragma once
 
 #include <algorithm>
@@ -11,42 +11,54 @@
 
 namespace slimgrad::detail::plan {
 
-/// What a replay costs beyond its operator. On small tensors it is more than the operator itself.
+/// What a replay costs beyond its operator's kernel. On small tensors it is more than the kernel itself.
 inline constexpr double kReplayOverheadSeconds = 3e-6;
+/// The same for the operator's first run.
+inline constexpr double kDispatchOverheadSeconds = 1e-6;
 
-// Note [Owed operators]
-// A value is wanted while it is saved or an owed operator reads it. An operator is owed while one of its outputs is
-// wanted and neither held nor stored. So the owed operators are the replays that backward has coming if nothing more is
-// evicted, and the scheduler's invariant holds as long as every one of them is recomputable.
+/// No limit, with room to add sizes to it without overflow.
+inline constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max() / 4;
 
-/// Follows the first operators of a trace, which outlives it. A copy is a snapshot to run forecasts on.
+inline int64_t share_of(int64_t amount, double share) {
+  return static_cast<int64_t>(share * static_cast<double>(amount));
+}
+
+// Note [Pending replays]
+// A value is wanted while it is saved or a pending replay reads it. An operator's replay is pending while one of its
+// outputs is wanted and neither held nor stored. So these are the replays that backward will run if nothing more is
+// evicted, and the scheduler's invariant holds as long as every one of them is possible.
+//
+// "Needed" is weaker than "wanted": some future eviction could make a replay read the value. See Scheduler.
+
+/// Tracks the operators of a trace that have been added so far. The trace outlives it. Forecasts run on copies.
 class Liveness {
  public:
   struct ValueState {
     int64_t bytes = 0;
     OpId producer = kNone;
     int32_t saves = 0;
+    // The replayable operators that read it: those with a needed output, those whose replay is pending, and all.
     int32_t needed_readers = 0;
     int32_t pending_readers = 0;
     int32_t readers = 0;
     OpId first_reader = kNever;
-    int32_t last_read = kNone;
-    int32_t last_save = kNone;
+    int32_t last_read = kNone;  ///< The head of its list in `reads_`.
+    int32_t last_save = kNone;  ///< The head of its list in `saves_`.
     bool held = false;
-    bool stored = false;  ///< It has a copy off the device.
+    bool stored = false;  ///< It has a copy in the offload store.
     bool in_program = true;
     bool being_overwritten = false;
-    // As last propagated to the producer.
+    // What the producer's counts of needed and missing outputs currently include for this value.
     bool needed = false;
     bool missing = false;
 
     [[nodiscard]] bool wanted() const { return saves > 0 || pending_readers > 0; }
-    [[nodiscard]] bool at_hand() const { return held || stored; }
+    [[nodiscard]] bool held_or_stored() const { return held || stored; }
   };
 
   explicit Liveness(const Trace& trace) : trace_(&trace) {}
 
-  /// Each enters the trace's next value or operator. The outputs of an operator come before it.
+  /// These add the trace's next value or operator. An operator's outputs are added before the operator.
   ValueId add_value(bool held);
   OpId add_op();
 
@@ -58,14 +70,15 @@ class Liveness {
   void set_stored(ValueId value, bool stored);
   void set_offload(const Offload& offload) { offload_ = offload; }
 
-  /// A doomed value is held but counts as lost already, so that what it takes to recompute it is kept.
+  /// While an in-place replay overwrites a value, the value counts as evicted already. That keeps its ancestors, in
+  /// case the replay throws.
   void set_being_overwritten(ValueId value, bool being_overwritten);
 
   /// Keeps `value` needed, as a reader would, or stops doing so.
   void retain(ValueId value, bool retained);
 
-  /// The next value at hand that has ceased to be wanted or needed, or kNone.
-  ValueId take_loosened();
+  /// Pops a held or stored value that is no longer wanted or no longer needed, or returns kNone.
+  ValueId take_next_to_review();
 
   [[nodiscard]] const Trace& trace() const { return *trace_; }
   [[nodiscard]] const ValueState& operator[](ValueId value) const { return values_[value]; }
@@ -77,22 +90,22 @@ class Liveness {
     return values_[value].producer != kNone && ops_[values_[value].producer].recomputable;
   }
   [[nodiscard]] bool is_available(ValueId value) const {
-    return values_[value].at_hand() || values_[value].in_program || is_recomputable(value);
+    return values_[value].held_or_stored() || values_[value].in_program || is_recomputable(value);
   }
   [[nodiscard]] double replay_seconds(OpId op) const { return trace_->ops[op].seconds + kReplayOverheadSeconds; }
 
-  /// Of the copies that evicting `value` by way of the store would still take. Nothing if there is no room for it.
+  /// The time to copy `value` to the offload store, unless it is there, and back. Nothing if the store has no room.
   [[nodiscard]] std::optional<double> transfer_seconds(ValueId value) const;
 
-  struct Debt {
-    double seconds = 0;       ///< Of the operators that become owed.
-    int64_t stuck_bytes = 0;  ///< Of the released values that become wanted and can't be recomputed.
+  struct EvictionCost {
+    double seconds = 0;          ///< Of the replays that become pending.
+    int64_t retained_bytes = 0;  ///< Of the released values that those replays read, and that can't be recomputed.
   };
-  /// What it takes to do without the wanted `value`, or nothing if that would break the invariant.
-  [[nodiscard]] std::optional<Debt> debt_of_evicting(ValueId value) const;
+  /// The cost of evicting a wanted `value`, or nothing if that would break the invariant.
+  [[nodiscard]] std::optional<EvictionCost> eviction_cost(ValueId value) const;
 
   /// Calls `visit(op)` once for the producer of `value` and, where it returns true, for the producers of the inputs
-  /// that aren't at hand, and so on. Walks don't nest.
+  /// that are neither held nor stored, and so on. `visit` must not start another walk.
   template <typename Visit>
   void walk_ancestors(ValueId value, Visit visit) const {
     start_walk();
@@ -100,12 +113,12 @@ class Liveness {
     finish_walk([&](OpId op) {
       if (!visit(op)) return;
       for (const ValueId input : trace_->ops[op].inputs) {
-        if (!values_[input].at_hand()) reach(values_[input].producer);
+        if (!values_[input].held_or_stored()) reach(values_[input].producer);
       }
     });
   }
 
-  /// Likewise for the owed operators that read `value`, directly or through values that aren't at hand.
+  /// Likewise for the pending replays that read `value`, directly or through evicted values.
   template <typename Visit>
   void walk_dependents(ValueId value, Visit visit) const {
     start_walk();
@@ -113,12 +126,12 @@ class Liveness {
     finish_walk([&](OpId op) {
       if (!visit(op)) return;
       for (const ValueId output : trace_->ops[op].outputs) {
-        if (!values_[output].at_hand()) reach_pending_readers(output);
+        if (!values_[output].held_or_stored()) reach_pending_readers(output);
       }
     });
   }
 
-  /// Calls `visit(value)` for each value that `op` has saved and not unsaved.
+  /// Calls `visit(value)` for each value that `op` has saved and autograd hasn't released.
   template <typename Visit>
   void for_each_saved(OpId op, Visit visit) const {
     for (int32_t at = ops_[op].last_save; at != kNone; at = saves_[at].previous_of_op) {
@@ -137,10 +150,12 @@ class Liveness {
   [[nodiscard]] int64_t saved_bytes() const { return saved_bytes_; }
   [[nodiscard]] int64_t missing_bytes() const { return missing_bytes_; }
   [[nodiscard]] int64_t stored_bytes() const { return stored_bytes_; }
+  /// Over all values saved so far, including those that autograd has released since.
+  [[nodiscard]] double sum_of_squared_saved_bytes() const { return sum_of_squared_saved_bytes_; }
   [[nodiscard]] bool has_saves() const { return live_saves_ > 0; }
   [[nodiscard]] int32_t pending_replays() const { return pending_replays_; }
   [[nodiscard]] double pending_seconds() const { return pending_seconds_; }
-  /// The operators that all walks have visited: the part of our own cost that isn't linear by construction.
+  /// The operators that all walks have visited: the part of the scheduler's cost that isn't linear by construction.
   [[nodiscard]] int64_t walked_ops() const { return walked_ops_; }
 
  private:
@@ -151,7 +166,7 @@ class Liveness {
     bool recomputable = false;
     mutable int64_t walk = 0;
   };
-  // Lists are linked through flat arrays, which makes a snapshot a few memcpys.
+  // Lists are linked through flat arrays, which makes a copy a few memcpys.
   struct Read {
     OpId op;
     int32_t previous;
@@ -192,12 +207,13 @@ class Liveness {
   std::vector<OpState> ops_;
   std::vector<Read> reads_;
   std::vector<Save> saves_;
-  std::vector<ValueId> loosened_;
+  std::vector<ValueId> to_review_;
   int64_t held_bytes_ = 0;
   int64_t unsaved_bytes_ = 0;
   int64_t saved_bytes_ = 0;
   int64_t missing_bytes_ = 0;
   int64_t stored_bytes_ = 0;
+  double sum_of_squared_saved_bytes_ = 0;
   Offload offload_;
   int64_t live_saves_ = 0;
   int32_t pending_replays_ = 0;

@@ -27,7 +27,7 @@ class OverBudgetCurve {
   static constexpr int32_t kBlockSize = 32;
 
   struct Block {
-    int64_t added = 0;  ///< To all of its moments, and to the two below.
+    int64_t added = 0;  ///< An offset that applies to all of its moments, and to `lowest` and `highest`.
     int64_t lowest = 0;
     int64_t highest = 0;
   };

@@ -9,9 +9,13 @@
 #include "plan/approximate_model.h"
 #include "plan/search.h"
 #include "plan/simulator.h"
+#include "plan/variants.h"
 
 namespace slimgrad::detail::plan {
 namespace {
+
+// How finely budgets are searched, as a share of the budget.
+constexpr double kBudgetPrecisionShare = 1.0 / 64;
 
 Goal with_budget(Goal goal, int64_t bytes) {
   goal.kind = Goal::Kind::kBudget;
@@ -27,8 +31,8 @@ int64_t work_allowed_for(const Trace& trace) {
   return static_cast<int64_t>(std::clamp(seconds * kWorkPerSecond, 30e3, 600e3));
 }
 
-/// A sketch knows only replays. To it, an operator whose outputs are better offloaded is one that reads nothing and
-/// takes as long as their transfers.
+/// ApproximateModel knows only replays. So an operator whose outputs are faster to offload than to recompute is shown
+/// to it as one that has no inputs and takes as long as the transfers.
 Trace with_transfers_as_replays(Trace trace, const Offload& offload) {
   for (Op& op : trace.ops) {
     int64_t bytes = 0;
@@ -42,7 +46,7 @@ Trace with_transfers_as_replays(Trace trace, const Offload& offload) {
   return trace;
 }
 
-/// Sketches propose evictions, and the simulator judges them.
+/// Plans evictions, without variants: a search on the ApproximateModel proposes them, and the simulator checks them.
 class Planner {
  public:
   Planner(const Trace& trace, const Goal& goal)
@@ -58,60 +62,68 @@ class Planner {
     // Greedy choices can fail at one budget and succeed at a smaller one, and no real step matches its forecast to the
     // byte. So the answer is the middle of a run of budgets that all fit.
     constexpr int kRun = 5;
-    const Plan ample = unaided_plan(with_budget(goal_, kUnlimited));
-    int64_t last = std::min(least_unaided_plan(0, ample).aim_bytes, ample.peak_bytes);
-    const int64_t stride = last / 64 + 1;
+    const Plan ample = greedy_plan(with_budget(goal_, kUnlimited));
+    int64_t last = std::min(least_greedy_plan(0, ample).target_bytes, ample.peak_bytes);
+    const int64_t stride = share_of(last, kBudgetPrecisionShare) + 1;
     for (int run = 1; run < kRun;) {
       last += stride;
-      run = last >= ample.peak_bytes || try_unaided(last) ? run + 1 : 0;
+      run = last >= ample.peak_bytes || try_greedy(last) ? run + 1 : 0;
     }
     return last - kRun / 2 * stride;
   }
 
  private:
   Plan choose() {
-    if (goal_.evict_everything || trace_->ops.empty()) return unaided_plan(goal_);
-    if (goal_.kind == Goal::Kind::kFree) return free_plan();
+    if (goal_.evict_everything || trace_->ops.empty()) return greedy_plan(goal_);
+    if (goal_.kind == Goal::Kind::kFree) return no_budget_plan();
     if (goal_.kind == Goal::Kind::kLeast) return least_plan(0);
-    std::optional<Plan> best = try_unaided(goal_.budget_bytes);
+    std::optional<Plan> best = try_greedy(goal_.budget_bytes);
     refine(best, goal_.budget_bytes);
     if (best) return std::move(*best);
 
-    // The forecast is redone because a step makes room for its budget, however little that helps.
+    // No plan fits. The one with the least memory needs a new forecast, since a real step still evicts for its budget.
     const Plan least = least_plan(goal_.budget_bytes);
     Plan followed = with_forecast(least, simulator_.run(goal_, std::make_shared<Plan>(least)));
-    Plan unaided = unaided_plan(goal_);
+    Plan greedy = greedy_plan(goal_);
     const auto rank = [](const Plan& plan) { return std::pair(plan.peak_bytes, plan.replay_seconds); };
-    return std::move(rank(followed) <= rank(unaided) ? followed : unaided);
+    return std::move(rank(followed) <= rank(greedy) ? followed : greedy);
   }
 
   Plan with_forecast(Plan plan, Forecast forecast) {
     work_ += forecast.work;
     plan.peak_bytes = forecast.peak_bytes;
     plan.replay_seconds = forecast.replay_seconds;
-    if (plan.unaided) plan.evict = std::move(forecast.evicted);
+    if (plan.greedy) {
+      plan.treatments = std::move(forecast.treatments);
+      return plan;
+    }
+    // The search leaves open how a value is evicted. The plan states the way that the simulated step took.
+    for (size_t value = 0; value < plan.treatments.size(); ++value) {
+      const Treatment taken = forecast.treatments[value];
+      if (plan.treatments[value] == Treatment::kEvict && taken != Treatment::kHold) plan.treatments[value] = taken;
+    }
     return plan;
   }
 
-  Plan unaided_plan(const Goal& goal) {
-    return with_forecast({.aim_bytes = kUnlimited, .unaided = true}, simulator_.run(goal));
+  Plan greedy_plan(const Goal& goal) {
+    return with_forecast({.target_bytes = kUnlimited, .greedy = true}, simulator_.run(goal));
   }
 
-  std::optional<Plan> try_unaided(int64_t bytes) {
+  std::optional<Plan> try_greedy(int64_t bytes) {
     Forecast forecast = simulator_.attempt(with_budget(goal_, bytes));
     const bool fits = forecast.fits(bytes);
-    Plan plan = with_forecast({.aim_bytes = bytes, .unaided = true}, std::move(forecast));
+    Plan plan = with_forecast({.target_bytes = bytes, .greedy = true}, std::move(forecast));
     return fits ? std::optional(std::move(plan)) : std::nullopt;
   }
 
-  /// Replaces `best` if these evictions fit in `bytes` and take less time, and returns whether they did.
-  bool consider(std::optional<Plan>& best, std::vector<bool> evict, int64_t bytes) {
-    const auto plan = std::make_shared<Plan>(Plan{.evict = std::move(evict), .aim_bytes = bytes});
+  /// Replaces `best` if these treatments fit in `bytes` and take less time, and returns whether they did.
+  bool consider(std::optional<Plan>& best, std::vector<Treatment> treatments, int64_t bytes) {
+    const auto plan = std::make_shared<Plan>(Plan{.treatments = std::move(treatments), .target_bytes = bytes});
     Forecast forecast = simulator_.attempt(with_budget(goal_, bytes), plan);
     // At equal times, evictions made at once are better than those left for an allocation to ask for.
     constexpr double kRounding = 1e-9;
     const bool is_faster =
-        !best || forecast.replay_seconds < best->replay_seconds + (best->unaided ? 1 : -1) * kRounding;
+        !best || forecast.replay_seconds < best->replay_seconds + (best->greedy ? 1 : -1) * kRounding;
     if (!forecast.fits(bytes) || !is_faster) {
       work_ += forecast.work;
       return false;
@@ -129,28 +141,30 @@ class Planner {
     if (goal_.offload.capacity_bytes > 0) with_transfers = with_transfers_as_replays(*trace_, goal_.offload);
     for (const bool from_best : {false, true}) {
       if (from_best && (!best || best->replay_seconds == 0)) return;
-      ApproximateModel sketch(with_transfers ? *with_transfers : *trace_, with_budget(goal_, bytes));
-      Search search(sketch, sketch.work() + work_left() / (from_best ? 2 : 3));
-      if (from_best) search.adopt(best->evict);
+      ApproximateModel model(with_transfers ? *with_transfers : *trace_, with_budget(goal_, bytes));
+      Search search(model, model.work() + work_left() / (from_best ? 2 : 3));
+      if (from_best) search.adopt(best->treatments);
       search.fit();
       search.prune();
-      consider(best, sketch.evictions(), bytes);
-      // With excess left, values must be recomputed twice, and the sketch's prices say little.
-      if (sketch.excess().area() == 0 && search.improve()) consider(best, sketch.evictions(), bytes);
+      consider(best, model.treatments(), bytes);
+      // A model that is still over budget needs some values recomputed twice, which it can't price.
+      if (model.over_budget().area() == 0 && search.improve()) consider(best, model.treatments(), bytes);
       work_ += search.work();
-      choices.assign(sketch.choices().begin(), sketch.choices().end());
+      choices.assign(model.choices().begin(), model.choices().end());
     }
-    polish(best, choices, bytes);
+    local_search(best, choices, bytes);
   }
 
-  /// Changes one choice or, once that no longer helps, two nearby. Where a change leaves too much, the scheduler evicts
-  /// more.
-  void polish(std::optional<Plan>& best, const std::vector<ValueId>& choices, int64_t bytes) {
+  /// Flips one value between held and evicted or, once that no longer helps, two nearby values, and simulates each try.
+  /// Where a try holds too much, the evictor makes up for it with greedy evictions.
+  void local_search(std::optional<Plan>& best, const std::vector<ValueId>& choices, int64_t bytes) {
     const auto try_flipping = [&](ValueId first, ValueId second) {
-      std::vector<bool> evict = best->evict;
-      evict[first] = !evict[first];
-      if (second != first) evict[second] = !evict[second];
-      return consider(best, std::move(evict), bytes);
+      std::vector<Treatment> treatments(best->treatments.size());
+      for (ValueId value = 0; value < std::ssize(treatments); ++value) {
+        const bool holds = (best->treatments[value] == Treatment::kHold) != (value == first || value == second);
+        treatments[value] = holds ? Treatment::kHold : Treatment::kEvict;
+      }
+      return consider(best, std::move(treatments), bytes);
     };
     constexpr size_t kWidestGap = 12;
     for (size_t gap = 0; gap <= kWidestGap && work_left() > 0;) {
@@ -162,15 +176,16 @@ class Planner {
     }
   }
 
-  /// By bisection between `too_few_bytes` and the peak of `best`.
-  Plan least_unaided_plan(int64_t too_few_bytes, Plan best) {
+  /// Finds the least budget that greedy evictions meet, by bisection between `too_few_bytes` and the peak of `best`.
+  Plan least_greedy_plan(int64_t too_few_bytes, Plan best) {
+    too_few_bytes = std::max(too_few_bytes, trace_->optimizer_bytes - 1);
     for (const Op& op : trace_->ops) {
       too_few_bytes = std::max({too_few_bytes, op.baseline.forward_bytes - 1, op.baseline.backward_bytes - 1});
     }
-    while (best.peak_bytes - too_few_bytes > best.peak_bytes / 64 + 1) {
+    while (best.peak_bytes - too_few_bytes > share_of(best.peak_bytes, kBudgetPrecisionShare) + 1) {
       const double middle = std::sqrt(static_cast<double>(too_few_bytes) * static_cast<double>(best.peak_bytes));
       const int64_t bytes = std::max(static_cast<int64_t>(middle), too_few_bytes + 1);
-      if (auto plan = try_unaided(bytes)) {
+      if (auto plan = try_greedy(bytes)) {
         best = std::move(*plan);
       } else {
         too_few_bytes = bytes;
@@ -182,24 +197,24 @@ class Planner {
   Plan least_plan(int64_t too_few_bytes) {
     Goal least = goal_;
     least.kind = Goal::Kind::kLeast;
-    std::optional<Plan> best = least_unaided_plan(too_few_bytes, unaided_plan(least));
+    std::optional<Plan> best = least_greedy_plan(too_few_bytes, greedy_plan(least));
     refine(best, best->peak_bytes);
     return std::move(*best);
   }
 
-  /// What the scheduler does unaided, less the evictions that don't lower the peak.
-  Plan free_plan() {
-    Plan unaided = unaided_plan(goal_);
-    ApproximateModel sketch(*trace_, goal_);
-    Search search(sketch, most_work_);
-    search.adopt(unaided.evict);
-    sketch.raise_budget(std::max(sketch.excess().highest(), unaided.peak_bytes - goal_.budget_bytes));
+  /// The greedy evictions, less those that don't lower the peak.
+  Plan no_budget_plan() {
+    Plan greedy = greedy_plan(goal_);
+    ApproximateModel model(*trace_, goal_);
+    Search search(model, most_work_);
+    search.adopt(greedy.treatments);
+    model.raise_budget(std::max(model.over_budget().highest(), greedy.peak_bytes - goal_.budget_bytes));
     search.prune();
     work_ += search.work();
-    const auto pruned = std::make_shared<Plan>(Plan{.evict = sketch.evictions()});
+    const auto pruned = std::make_shared<Plan>(Plan{.treatments = model.treatments()});
     Plan plan = with_forecast(*pruned, simulator_.run(goal_, pruned));
-    const bool wins = plan.peak_bytes <= unaided.peak_bytes && plan.replay_seconds <= unaided.replay_seconds;
-    return std::move(wins ? plan : unaided);
+    const bool wins = plan.peak_bytes <= greedy.peak_bytes && plan.replay_seconds <= greedy.replay_seconds;
+    return std::move(wins ? plan : greedy);
   }
 
   const Trace* trace_;
@@ -212,7 +227,29 @@ class Planner {
 }  // namespace
 
 Plan make_plan(const Trace& trace, const Goal& goal) {
-  return Planner(trace, goal).plan();
+  Plan best = Planner(trace, goal).plan();
+  if (trace.variants.empty() || goal.kind == Goal::Kind::kFree) return best;
+
+  // A variant may round differently from its operator, so variants come last, and for the largest operators first.
+  // An operator that fits the budget by itself can still leave too little for checkpoints, hence the lower bounds.
+  constexpr int kMostRounds = 6;
+  const int64_t enough_bytes = goal.kind == Goal::Kind::kBudget ? goal.budget_bytes : 0;
+  int64_t op_bytes = goal.kind == Goal::Kind::kBudget ? goal.budget_bytes : best.peak_bytes / 2;
+  int64_t work = best.work;
+  std::vector<size_t> tried;
+  for (int round = 0; round < kMostRounds && best.peak_bytes > enough_bytes; ++round, op_bytes /= 2) {
+    const std::vector<size_t> chosen = choose_variants(trace, op_bytes);
+    if (chosen == std::exchange(tried, chosen)) continue;
+    const Trace varied = with_variants(trace, chosen);
+    Plan plan = Planner(varied, goal).plan();
+    work += plan.work;
+    if (plan.peak_bytes >= best.peak_bytes) continue;
+    best = std::move(plan);
+    best.variants = chosen;
+    best.replay_seconds += extra_seconds(trace, chosen);
+  }
+  best.work = work;
+  return best;
 }
 
 int64_t least_first_budget(const Trace& trace, const Goal& goal) {

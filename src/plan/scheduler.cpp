@@ -7,18 +7,32 @@
 #include "plan/simulator.h"
 
 namespace slimgrad::detail::plan {
+namespace {
+
+// A forecast takes time linear in the trace. Repeating one only after growth by a fixed share keeps the total linear.
+constexpr double kGrowthBetweenForecasts = 0.125;
+
+}  // namespace
 
 struct Scheduler::State {
   State(Executor& executor, const Goal& goal) : evictor(trace, executor, goal) {}
 
   [[nodiscard]] OpId now() const { return static_cast<OpId>(trace.ops.size()); }
 
+  /// Rises with all that makes a budget harder to meet.
+  [[nodiscard]] double memory_pressure() const {
+    const int64_t bytes = evictor.liveness().saved_bytes() + evictor.forward_peak_bytes();
+    return static_cast<double>(bytes) / static_cast<double>(std::max<int64_t>(evictor.goal().budget_bytes, 1));
+  }
+
   Trace trace;
   Evictor evictor;
   bool in_backward = false;
-  OpId ops_when_aimed = 0;
-  Aim aim;
+  OpId ops_when_target_chosen = 0;
+  MemoryTarget target;
   int64_t forecast_work = 0;
+  int64_t checked_ops = 0;  ///< Summed over all calls of `backward_fits`.
+  double highest_checked_pressure = 0;
 };
 
 Scheduler::Scheduler(Executor& executor, const Goal& goal) : state_(std::make_unique<State>(executor, goal)) {}
@@ -26,7 +40,7 @@ Scheduler::Scheduler(Executor& executor, const Goal& goal) : state_(std::make_un
 Scheduler::~Scheduler() = default;
 
 void Scheduler::set_goal(const Goal& goal) {
-  if (goal != state_->evictor.goal()) state_->ops_when_aimed = 0;
+  if (goal != state_->evictor.goal()) state_->ops_when_target_chosen = 0;
   state_->evictor.set_goal(goal);
 }
 
@@ -34,8 +48,8 @@ void Scheduler::follow(std::shared_ptr<const Plan> plan, bool exact) {
   state_->evictor.follow(std::move(plan), exact);
 }
 
-ValueId Scheduler::add_source() {
-  state_->trace.values.emplace_back();
+ValueId Scheduler::add_source(int64_t bytes) {
+  state_->trace.values.push_back({.source_bytes = bytes});
   state_->evictor.add_source();
   return static_cast<ValueId>(state_->trace.values.size()) - 1;
 }
@@ -98,13 +112,13 @@ bool Scheduler::make_room(int64_t incoming_bytes) {
 void Scheduler::begin_backward() {
   State& state = *state_;
   state.in_backward = true;
-  // A backward that builds a graph begins anew at every node, and a forecast for each would take quadratic time.
-  if (state.now() > state.ops_when_aimed + state.ops_when_aimed / 8) {
+  // With create_graph=True this is called again for every node, since each one appends operators.
+  if (state.now() > state.ops_when_target_chosen + share_of(state.ops_when_target_chosen, kGrowthBetweenForecasts)) {
     state.forecast_work += state.now();
-    state.aim = choose_aim(state.evictor);
-    state.ops_when_aimed = state.now();
+    state.target = choose_backward_target(state.evictor);
+    state.ops_when_target_chosen = state.now();
   }
-  state.evictor.begin_backward(state.aim);
+  state.evictor.begin_backward(state.target);
 }
 
 void Scheduler::fetch(ValueId value, OpId by) {
@@ -113,6 +127,7 @@ void Scheduler::fetch(ValueId value, OpId by) {
 }
 
 void Scheduler::on_autograd_release(ValueId value, OpId by) {
+  // A graph that is freed without a backward leaves no saves in the trace, so that no plan provides for them.
   if (!state_->in_backward && !state_->evictor.has_fetched(by)) {
     std::vector<OpId>& saved_by = state_->trace.values[value].saved_by;
     const auto entry = std::find(saved_by.rbegin(), saved_by.rend(), by);
@@ -143,14 +158,21 @@ int64_t Scheduler::held_bytes() const {
 }
 
 bool Scheduler::backward_fits() const {
-  const Evictor& evictor = state_->evictor;
-  if (evictor.goal().kind != Goal::Kind::kBudget) return true;
-  state_->forecast_work += state_->now();
-  return backward_stays_within(evictor, evictor.asked_bytes());
+  State& state = *state_;
+  state.checked_ops += state.now();
+  state.highest_checked_pressure = std::max(state.highest_checked_pressure, state.memory_pressure());
+  const Policy::Settings& settings = state.evictor.settings();
+  return !settings.budget_bytes || backward_stays_within(state.evictor, settings.target_bytes);
+}
+
+bool Scheduler::is_budget_check_due() const {
+  const State& state = *state_;
+  return share_of(state.checked_ops, kGrowthBetweenForecasts) <= state.now() ||
+         state.memory_pressure() > (1 + kGrowthBetweenForecasts) * state.highest_checked_pressure;
 }
 
 int64_t Scheduler::work() const {
-  return state_->evictor.work() + state_->forecast_work;
+  return state_->evictor.work() + state_->forecast_work + state_->checked_ops;
 }
 
 }  // namespace slimgrad::detail::plan

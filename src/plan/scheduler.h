@@ -1,5 +1,5 @@
-// Which values are held, as a step unfolds. The tape and the planner's simulations drive the same scheduler, so a
-// forecast is what will happen.
+// What the tape tells the planner as a step runs, and what it is asked to do in return. The scheduler writes the trace
+// and passes each event to an Evictor. Forecasts run the same Evictor, so they decide as a real step does.
 #pragma once
 
 #include <memory>
@@ -20,29 +20,29 @@ class Executor {
   /// All that counts against the budget right now.
   [[nodiscard]] virtual int64_t live_bytes() const = 0;
 
-  /// Runs `op` again; its inputs are held. Afterwards all its outputs are (one that was held already stays as it is).
-  /// With `in_place`, it consumes the input that it overwrites, which is then gone without a call to `free`.
-  /// It may call `Scheduler::make_room`. If it throws, nothing has changed, except that a consumed input is gone.
+  /// Runs `op` again. Its inputs are held, and afterwards its outputs are too. An output that was held is left as it
+  /// is. With `in_place`, it consumes the input that it overwrites, which is then gone without a call to `free`. It may
+  /// call `Scheduler::make_room`. If it throws, nothing has changed, except that a consumed input is gone.
   virtual void replay(OpId op, bool in_place) = 0;
 
-  /// Lets go of a value or a source, which is held. It never calls back. With Goal::Kind::kFree it can be an unsaved
-  /// value that the program still has and that a replay made a second time.
+  /// Frees a held value or source. It never calls the scheduler. With Goal::Kind::kFree, the value can be a replay's
+  /// duplicate of an unsaved tensor that the program still has.
   virtual void free(ValueId value) = 0;
 
-  // These are for a goal with an Offload. Transfers may go on in the background, in memory that `live_bytes` leaves
-  // out.
+  // For a goal with an Offload. Transfers may go on in the background, in memory that `live_bytes` leaves out.
 
-  /// Makes a copy of a held value, which lasts until `unstore`. False if there is no room. It never calls back.
+  /// Copies a held value to the offload store, until `unstore`. False if it is full. It never calls the scheduler.
   virtual bool store(ValueId /*value*/) { return false; }
   virtual void unstore(ValueId /*value*/) {}
 
-  /// Makes a stored value held, and keeps to `level_bytes` in all. It may call `Scheduler::make_room`.
+  /// Makes a stored value held, with memory and transfers together under `level_bytes`. It may call
+  /// `Scheduler::make_room`.
   virtual void load(ValueId /*value*/, int64_t /*level_bytes*/) {}
 
-  /// Ends transfers until what is live with them is at most `level_bytes`. It never calls back.
+  /// Finishes transfers until they and `live_bytes` together are at most `level_bytes`. It never calls the scheduler.
   virtual void settle(int64_t /*level_bytes*/) {}
 
-  /// Backward has come to an operator that needs nothing below `level_bytes`, which transfers may fill.
+  /// May start loading values in the background, as long as they and `live_bytes` stay under `level_bytes`.
   virtual void prefetch(int64_t /*level_bytes*/) {}
 };
 
@@ -51,8 +51,9 @@ class Executor {
 /// backward, and a backward can be partial or repeated.
 ///
 /// A value is needed while the program holds it, while it is saved, or while a replayable operator with a needed output
-/// reads it. One that isn't needed is freed at once. The invariant: every saved value is held, is stored or can be
-/// recomputed.
+/// reads it. A value that isn't needed is freed at once.
+///
+/// The invariant: every saved value is held, is in the offload store or can be recomputed.
 class Scheduler {
  public:
   Scheduler(Executor& executor, const Goal& goal);
@@ -61,21 +62,24 @@ class Scheduler {
   /// An inner scope can tighten the goal in the middle of a step.
   void set_goal(const Goal& goal);
 
-  /// Takes advice from a plan for the same operators, or none. If `exact`, the sizes have been the same too, and its
-  /// evictions happen at once; otherwise they are only the first choice when room is needed. It is no more than advice:
-  /// the invariant holds whatever it says.
+  /// Follows a plan made for the same operators, or stops following one if `plan` is null. If `exact`, the sizes have
+  /// been the same too, and the plan's evictions happen at release; otherwise they are only the first choice when
+  /// memory is short. The invariant holds whatever the plan says.
   void follow(std::shared_ptr<const Plan> plan, bool exact);
 
   // Forward.
 
-  /// A source is held until it isn't needed, which is no sooner than its `release`. That frees no bytes.
-  ValueId add_source();
+  /// A source is held until it isn't needed, which is no sooner than its `on_program_release`. Its `bytes` go in the
+  /// trace, but never count as held.
+  ValueId add_source(int64_t bytes = 0);
 
   /// Appends `op` and fills in its outputs, which get consecutive ids and which the program holds.
   /// With Goal::Kind::kFree, the executor holds only those values that get saved before their release.
-  /// The caller has already told us what became of `op.overwrites`, by `release` (of a copy) or `discard`.
+  /// The caller has already reported what became of `op.overwrites`: `on_program_release` if it took a copy, or else
+  /// `discard`.
   OpId add_op(Op op, std::span<const int64_t> output_bytes);
 
+  /// Autograd has saved `value`, which the program holds, for the backward of `by`.
   void save(ValueId value, OpId by);
 
   /// The program has let go of `value`. It is evicted now, or held until its room is needed. Holding a value that
@@ -91,11 +95,11 @@ class Scheduler {
   /// `value` is never evicted while it is saved.
   void pin(ValueId value);
 
-  /// Whether losing what we hold of `value` would break the invariant.
+  /// Whether losing the executor's tensor for `value` would break the invariant.
   [[nodiscard]] bool is_relied_on(ValueId value) const;
 
-  /// The executor has lost `value`, which wasn't relied on, and the program has too. It may still be recomputed,
-  /// and stays needed until the next `add_op`, which may be the operator that overwrites it.
+  /// The contents of `value`, which wasn't relied on, are gone for the executor and the program alike. It may still be
+  /// recomputed, and stays needed until the next `add_op`, which may be the operator that overwrites it.
   void discard(ValueId value);
 
   /// The history of a discarded value is kept for the operator that overwrites it. This says that none will come.
@@ -103,7 +107,7 @@ class Scheduler {
 
   /// Evicts until `incoming_bytes` more fit in the budget, or nothing is left to evict. Returns whether they fit.
   /// It never has the executor allocate, so it may be called from inside an allocation.
-  /// Once the step has been over its budget, nothing is evicted to stay below what it reached then.
+  /// Once the step has been over its budget, it keeps to the level that it reached, since less wouldn't lower the peak.
   bool make_room(int64_t incoming_bytes);
 
   // Backward.
@@ -112,9 +116,10 @@ class Scheduler {
   void begin_backward();
 
   /// Makes a value that `by` saved held, replaying what it takes, and leaves room for the backward of `by`. The value
-  /// isn't evicted until `by` has unsaved it or another operator fetches.
+  /// isn't evicted until autograd releases it for `by`, or another operator fetches.
   void fetch(ValueId value, OpId by);
 
+  /// Undoes one `save`: the node of `by` has run, or its graph was freed.
   void on_autograd_release(ValueId value, OpId by);
 
   // What is known.
@@ -122,8 +127,8 @@ class Scheduler {
   [[nodiscard]] const Trace& trace() const;
   [[nodiscard]] Baseline& baseline(OpId op);
 
-  /// Whether the value is held or could be recomputed from what is. One that the program holds counts, as it may yet
-  /// be saved.
+  /// Whether the value is held or stored, or could be recomputed from values that are. A value that the program holds
+  /// counts too, since it may yet be saved.
   [[nodiscard]] bool is_available(ValueId value) const;
 
   /// Whether backward will ask for `value`, which isn't held.
@@ -133,9 +138,16 @@ class Scheduler {
   [[nodiscard]] int64_t held_bytes() const;
 
   /// Whether backward, from the present state and by the baselines, stays within the budget without thrashing.
+  /// It takes time linear in the whole trace.
   [[nodiscard]] bool backward_fits() const;
 
-  /// What the scheduler's searches and forecasts have cost so far, in operators visited. Tests bound it.
+  /// Whether to call `backward_fits` at the end of this forward. Calling it only then keeps the total time linear when
+  /// a module is called many times before one backward. It is true for the first dozen or so calls of equal size, and
+  /// later whenever the operators, or the memory relative to the budget, have grown by about an eighth.
+  /// A caller that has skipped the latest check must make it before backward starts.
+  [[nodiscard]] bool is_budget_check_due() const;
+
+  /// Roughly what the scheduler's searches and forecasts have cost so far, in operators visited. Tests bound it.
   [[nodiscard]] int64_t work() const;
 
  private:

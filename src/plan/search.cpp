@@ -13,38 +13,39 @@ bool Search::flip(ValueId value) {
   return true;
 }
 
-void Search::adopt(const std::vector<bool>& evict) {
-  // Holds go first, as they keep the evictions from reaching far back.
+void Search::adopt(const std::vector<Treatment>& treatments) {
+  // Checkpoints are placed first, so that each eviction has only a short chain of ancestors to update.
   for (const bool evicting : {false, true}) {
     for (size_t i = model_->choices().size(); i-- > 0;) {
       const ValueId value = model_->choices()[i];
-      if (evict[value] == evicting && model_->is_evicted(value) != evicting && !is_exhausted()) flip(value);
+      const bool evicts = treatments[value] != Treatment::kHold;
+      if (evicts == evicting && model_->is_evicted(value) != evicting && !is_exhausted()) flip(value);
     }
   }
 }
 
-void Search::fit(ValueId barred) {
-  ApproximateModel& sketch = *model_;
+void Search::fit(ValueId excluded) {
+  ApproximateModel& model = *model_;
   using Offer = std::pair<double, ValueId>;
   const auto is_open = [&](ValueId value) {
-    return value != barred && !sketch.is_evicted(value) && sketch.is_read(value);
+    return value != excluded && !model.is_evicted(value) && model.is_read(value);
   };
   // An eviction that doesn't help at its turn may do so after others, hence the rounds.
-  for (bool helped = true; helped && sketch.excess().area() > 0;) {
+  for (bool helped = true; helped && model.over_budget().area() > 0;) {
     helped = false;
     std::vector<Offer> first_offers;
-    for (const ValueId value : sketch.choices()) {
-      if (is_open(value)) first_offers.emplace_back(sketch.least_price(value), value);
+    for (const ValueId value : model.choices()) {
+      if (is_open(value)) first_offers.emplace_back(model.least_price(value), value);
     }
-    work_ += std::ssize(sketch.choices()) / 16;
+    work_ += std::ssize(model.choices()) / 16;
     std::priority_queue offers(std::greater<>(), std::move(first_offers));
     int put_back = 0;
-    while (!offers.empty() && sketch.excess().area() > 0 && !is_exhausted()) {
+    while (!offers.empty() && model.over_budget().area() > 0 && !is_exhausted()) {
       const ValueId value = offers.top().second;
       offers.pop();
-      const auto change = is_open(value) ? sketch.price(value) : std::nullopt;
+      const auto change = is_open(value) ? model.price(value) : std::nullopt;
       if (!change || change->area >= 0) continue;
-      // Every eviction raises the price of the others a little, and putting each back for that would take long.
+      // Every eviction raises the price of the others a little. Requeueing each for so small a change would be slow.
       const double tolerance = 1.02 + 0.02 * put_back;
       const double price = change->seconds / static_cast<double>(-change->area);
       if (!offers.empty() && price > tolerance * offers.top().first) {
@@ -54,20 +55,20 @@ void Search::fit(ValueId barred) {
       }
       helped = flip(value);
       put_back = 0;
-      for (const ValueId neighbour : sketch.neighbours()) offers.emplace(sketch.least_price(neighbour), neighbour);
+      for (const ValueId neighbour : model.neighbours()) offers.emplace(model.least_price(neighbour), neighbour);
     }
   }
 }
 
 void Search::prune() {
-  ApproximateModel& sketch = *model_;
+  ApproximateModel& model = *model_;
   const auto saving = [&](ValueId value) {
-    const auto change = sketch.is_evicted(value) && sketch.is_read(value) ? sketch.price(value) : std::nullopt;
+    const auto change = model.is_evicted(value) && model.is_read(value) ? model.price(value) : std::nullopt;
     return change && change->area <= 0 ? -change->seconds : 0;
   };
   for (bool helped = true; helped;) {
     std::vector<std::pair<double, ValueId>> savings;
-    for (const ValueId value : sketch.choices()) {
+    for (const ValueId value : model.choices()) {
       const double seconds = is_exhausted() ? 0 : saving(value);
       if (seconds > 0) savings.emplace_back(seconds, value);
     }
@@ -80,22 +81,22 @@ void Search::prune() {
 }
 
 bool Search::try_holding(size_t first_choice, int count) {
-  ApproximateModel& sketch = *model_;
-  const int64_t area = sketch.excess().area();
-  const double seconds = sketch.seconds();
+  ApproximateModel& model = *model_;
+  const int64_t area = model.over_budget().area();
+  const double seconds = model.seconds();
   flips_.clear();
-  for (const ValueId value : sketch.choices().subspan(first_choice)) {
-    if (sketch.is_evicted(value) && sketch.is_read(value) && flip(value) && --count == 0) break;
+  for (const ValueId value : model.choices().subspan(first_choice)) {
+    if (model.is_evicted(value) && model.is_read(value) && flip(value) && --count == 0) break;
   }
-  fit(sketch.choices()[first_choice]);
-  if (sketch.excess().area() <= area) prune();
+  fit(model.choices()[first_choice]);
+  if (model.over_budget().area() <= area) prune();
 
   constexpr double kRounding = 1e-9;
-  if (sketch.excess().area() < area ||
-      (sketch.excess().area() == area && sketch.seconds() < seconds * (1 - kRounding))) {
+  if (model.over_budget().area() < area ||
+      (model.over_budget().area() == area && model.seconds() < seconds * (1 - kRounding))) {
     return true;
   }
-  for (; !flips_.empty(); flips_.pop_back()) sketch.flip(flips_.back());
+  for (; !flips_.empty(); flips_.pop_back()) model.flip(flips_.back());
   return false;
 }
 

@@ -1,4 +1,4 @@
-// Looking for the cheapest evictions that bring a sketch within its budget.
+// Looking for the cheapest evictions that bring an ApproximateModel within its budget.
 #pragma once
 
 #include <vector>
@@ -7,18 +7,19 @@
 
 namespace slimgrad::detail::plan {
 
-/// Each call stops early once the sketch has done `most_work` in all.
+/// Each call stops early once the model has done `most_work` in all.
 class Search {
  public:
-  Search(ApproximateModel& sketch, int64_t most_work) : model_(&sketch), most_work_(most_work) {}
+  Search(ApproximateModel& model, int64_t most_work) : model_(&model), most_work_(most_work) {}
 
-  /// Makes the sketch's evictions those of `evict`, as far as they are allowed.
-  void adopt(const std::vector<bool>& evict);
+  /// Makes the model hold and evict what `treatments` does, as far as that is allowed.
+  void adopt(const std::vector<Treatment>& treatments);
 
-  /// Evicts by the least time for the excess removed, until none is left or nothing helps.
-  void fit(ValueId barred = kNone);
+  /// Evicts the values that add the least time for the over-budget area that they remove, until the model fits or no
+  /// eviction helps. It never evicts `excluded`.
+  void fit(ValueId excluded = kNone);
 
-  /// Holds again what there is room for, by the most time saved first.
+  /// Undoes the evictions that the budget doesn't need, the slowest first.
   void prune();
 
   /// Holds a few evicted values, fits and prunes, and keeps the result if it is better, until that stops happening.

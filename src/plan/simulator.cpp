@@ -5,14 +5,16 @@
 #include <tuple>
 #include <utility>
 
+#include "plan/variants.h"
+
 namespace slimgrad::detail::plan {
 namespace {
 
-/// A keeper, and an executor for it whose memory is a baseline plus what the keeper holds.
+/// An evictor, and an executor for it whose memory is a baseline plus what the evictor holds.
 class DryRun final : public Executor {
  public:
   DryRun(const Trace& trace, const Goal& goal) : evictor(trace, *this, goal), touched_(trace.values.size()) {
-    forecast.evicted.resize(trace.values.size());
+    forecast.treatments.resize(trace.values.size(), Treatment::kHold);
   }
   explicit DryRun(Evictor start) : evictor(std::move(start)) { evictor.set_executor(*this); }
   DryRun(const DryRun&) = delete;
@@ -29,7 +31,8 @@ class DryRun final : public Executor {
   }
 
   void free(ValueId value) override {
-    if (!touched_.empty() && !touched_[value]) forecast.evicted[value] = true;
+    if (touched_.empty() || touched_[value] || forecast.treatments[value] != Treatment::kHold) return;
+    forecast.treatments[value] = evictor.liveness()[value].stored ? Treatment::kOffload : Treatment::kRecompute;
   }
 
   bool store(ValueId value) override {
@@ -50,9 +53,9 @@ class DryRun final : public Executor {
   }
 
   /// Stops early once it is over `limit_bytes`, or thrashes while there is a limit.
-  void run_backward(Aim aim, int64_t limit_bytes) {
+  void run_backward(MemoryTarget target, int64_t limit_bytes) {
     const Liveness& liveness = evictor.liveness();
-    evictor.begin_backward(aim);
+    evictor.begin_backward(target);
     evictor.begin_pass();
     std::vector<ValueId> saved;
     for (OpId op = liveness.op_count() - 1; op >= 0; --op) {
@@ -81,16 +84,16 @@ class DryRun final : public Executor {
   }
 
   int64_t baseline_bytes_ = 0;
-  std::vector<bool> touched_;
+  std::vector<bool> touched_;  ///< By value: whether backward has read it. Empty if only a backward is simulated.
 };
 
-Forecast forecast_backward(const Evictor& evictor, Aim aim) {
+Forecast forecast_backward(const Evictor& evictor, MemoryTarget target) {
   DryRun run(evictor);
-  run.run_backward(aim, aim.bytes);
+  run.run_backward(target, target.bytes);
   return std::move(run.forecast);
 }
 
-/// What no choice can get under: an operator's backward with all that it reads.
+/// A lower bound on backward's peak: the most that one operator's backward needs, with the values that it saved.
 int64_t backward_floor_bytes(const Liveness& liveness) {
   int64_t floor_bytes = 0;
   std::vector<OpId> counted_for(liveness.value_count(), kNone);
@@ -109,7 +112,7 @@ int64_t backward_floor_bytes(const Liveness& liveness) {
 Simulator::Simulator(const Trace& trace) : trace_(&trace) {
   std::vector<bool> overwritten(trace.values.size());
   for (OpId op = 0; op < std::ssize(trace.ops); ++op) {
-    // One that outlives the write is a copy that autograd made.
+    // If the value is released only after the write, what lives on is a copy that autograd made.
     const ValueId target = trace.ops[op].overwrites;
     if (target != kNone && trace.values[target].released <= op) overwritten[target] = true;
   }
@@ -122,6 +125,21 @@ Simulator::Simulator(const Trace& trace) : trace_(&trace) {
     for (const OpId by : value.saved_by) events_.push_back({std::max(by, value.producer), Event::Kind::kSave, id, by});
   }
   std::ranges::stable_sort(events_, {}, [](const Event& event) { return std::tuple(event.op, event.kind); });
+
+  std::vector<int64_t> backward_source_bytes(trace.ops.size());
+  std::vector<ValueId> last_counted(trace.ops.size(), kNone);
+  for (ValueId id = 0; id < std::ssize(trace.values); ++id) {
+    const Value& value = trace.values[id];
+    source_bytes_ += value.source_bytes;
+    for (const OpId by : value.saved_by) {
+      if (std::exchange(last_counted[by], id) != id) backward_source_bytes[by] += value.source_bytes;
+    }
+  }
+  for (OpId op = 0; op < std::ssize(trace.ops); ++op) {
+    int64_t forward_bytes = 0;
+    for (const ValueId input : trace.ops[op].inputs) forward_bytes += trace.values[input].source_bytes;
+    source_working_set_bytes_ = std::max({source_working_set_bytes_, forward_bytes, backward_source_bytes[op]});
+  }
 }
 
 Forecast Simulator::run(const Goal& goal, std::shared_ptr<const Plan> plan) const {
@@ -133,20 +151,26 @@ Forecast Simulator::attempt(const Goal& goal, std::shared_ptr<const Plan> plan) 
 }
 
 Forecast Simulator::run_step(const Goal& goal, std::shared_ptr<const Plan> plan, bool stop_early) const {
-  DryRun run(*trace_, goal);
+  std::optional<Trace> varied;
+  if (plan != nullptr && !plan->variants.empty()) varied = with_variants(*trace_, plan->variants);
+  const Trace& trace = varied ? *varied : *trace_;
+  DryRun run(trace, goal);
+  run.forecast.source_bytes = source_bytes_;
+  run.forecast.source_working_set_bytes = source_working_set_bytes_;
+  const double variant_seconds = varied ? extra_seconds(*trace_, plan->variants) : 0;
   Evictor& evictor = run.evictor;
   const Liveness& liveness = evictor.liveness();
   evictor.follow(std::move(plan), /*exact=*/true);
-  const int64_t limit_bytes = stop_early ? evictor.asked_bytes() : kUnlimited;
+  const int64_t limit_bytes = stop_early ? evictor.settings().target_bytes : kUnlimited;
 
   const auto add_sources = [&] {
-    const auto values = static_cast<ValueId>(trace_->values.size());
-    while (liveness.value_count() < values && trace_->values[liveness.value_count()].producer == kNone)
+    const auto values = static_cast<ValueId>(trace.values.size());
+    while (liveness.value_count() < values && trace.values[liveness.value_count()].producer == kNone)
       evictor.add_source();
   };
   const auto add_ops_before = [&](OpId end) {
     while (liveness.op_count() < end) {
-      run.move_to(trace_->ops[liveness.op_count()].baseline.forward_bytes);
+      run.move_to(trace.ops[liveness.op_count()].baseline.forward_bytes);
       evictor.add_op();
       add_sources();
     }
@@ -158,7 +182,7 @@ Forecast Simulator::run_step(const Goal& goal, std::shared_ptr<const Plan> plan,
     if (event.kind == Event::Kind::kSave) {
       // The trace has only a value's first release, so a save by a later operator may find the value gone.
       const Liveness::ValueState& state = liveness[event.value];
-      if (state.in_program || state.at_hand() || state.wanted()) evictor.save(event.value, event.by);
+      if (state.in_program || state.held_or_stored() || state.wanted()) evictor.save(event.value, event.by);
     } else if (event.kind == Event::Kind::kOverwrite && !evictor.is_relied_on(event.value)) {
       evictor.discard(event.value);
     } else {
@@ -166,9 +190,12 @@ Forecast Simulator::run_step(const Goal& goal, std::shared_ptr<const Plan> plan,
     }
   }
   if (run.forecast.peak_bytes <= limit_bytes) {
-    add_ops_before(static_cast<OpId>(trace_->ops.size()));
-    run.run_backward(stop_early ? Aim{limit_bytes} : choose_aim(evictor), limit_bytes);
+    add_ops_before(static_cast<OpId>(trace.ops.size()));
+    run.run_backward(stop_early ? MemoryTarget{limit_bytes} : choose_backward_target(evictor), limit_bytes);
+    // Backward has released every saved value, so the optimiser's peak is its baseline alone.
+    run.forecast.peak_bytes = std::max(run.forecast.peak_bytes, trace.optimizer_bytes);
   }
+  run.forecast.replay_seconds += variant_seconds;
   constexpr int64_t kSetUpWork = 50;
   run.forecast.work += kSetUpWork + 4 * int64_t{liveness.op_count()} + liveness.walked_ops() / 2;
   return std::move(run.forecast);
@@ -187,21 +214,23 @@ bool backward_stays_within(const Evictor& evictor, int64_t bytes) {
   return forecast_backward(evictor, {bytes}).fits(bytes);
 }
 
-Aim choose_aim(const Evictor& evictor) {
-  const Goal& goal = evictor.goal();
-  if (goal.kind == Goal::Kind::kFree || evictor.liveness().op_count() == 0) return {};
-  const int64_t asked_bytes = evictor.asked_bytes();
-  if (asked_bytes != kUnlimited && backward_stays_within(evictor, asked_bytes)) return {asked_bytes};
+MemoryTarget choose_backward_target(const Evictor& evictor) {
+  const Policy::Settings& settings = evictor.settings();
+  if (!settings.evicts_on_demand || evictor.liveness().op_count() == 0) return {};
+  const int64_t requested_bytes = settings.target_bytes;
+  if (requested_bytes != kUnlimited && backward_stays_within(evictor, requested_bytes)) return {requested_bytes};
 
-  const bool by_baselines = goal.kind == Goal::Kind::kLeast;
+  // Without a budget the level itself comes from the baselines, so backward has to count memory by them too.
+  const bool by_baselines = !settings.budget_bytes;
   const auto fits = [&](int64_t bytes) { return forecast_backward(evictor, {bytes, by_baselines}).fits(bytes); };
-  // There is no point in getting under what forward has reached.
-  int64_t low = std::max({evictor.forward_peak_bytes(), backward_floor_bytes(evictor.liveness()), int64_t{1}});
-  if (goal.kind == Goal::Kind::kBudget) low = std::max(low, asked_bytes);
-  if (low != asked_bytes && fits(low)) return {low, by_baselines};
+  // A level below the peak of forward or of the optimiser wouldn't lower the step's peak.
+  int64_t low = std::max({evictor.forward_peak_bytes(), evictor.liveness().trace().optimizer_bytes,
+                          backward_floor_bytes(evictor.liveness()), int64_t{1}});
+  if (settings.budget_bytes) low = std::max(low, requested_bytes);
+  if (low != requested_bytes && fits(low)) return {low, by_baselines};
   int64_t high = std::max(low, forecast_backward(evictor, {}).peak_bytes);
-  constexpr int64_t kPrecision = 32;
-  while (high - low > high / kPrecision + 1) {
+  constexpr double kPrecisionShare = 1.0 / 32;
+  while (high - low > share_of(high, kPrecisionShare) + 1) {
     const auto middle =
         std::max(low + 1, static_cast<int64_t>(std::sqrt(static_cast<double>(low) * static_cast<double>(high))));
     (fits(middle) ? high : low) = middle;

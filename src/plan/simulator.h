@@ -1,4 +1,4 @@
-// Steps run on counters, to see what they would hold and replay.
+// Runs steps with byte counters in place of tensors, to see what they would hold and replay.
 #pragma once
 
 #include <memory>
@@ -10,10 +10,14 @@ namespace slimgrad::detail::plan {
 
 struct Forecast {
   int64_t peak_bytes = 0;
-  double replay_seconds = 0;  ///< With transfers.
+  double replay_seconds = 0;  ///< All time beyond plain PyTorch's: replays, transfers and variants.
   bool thrashes = false;
-  /// For each value, whether it was let go of before backward first asked for it or replayed from it.
-  std::vector<bool> evicted;
+  /// For each value, what became of it before backward first fetched it or a replay read it. Never Treatment::kEvict.
+  std::vector<Treatment> treatments;
+  /// Sources are no part of `peak_bytes`. These are all of them, and the most that one operator's forward or backward
+  /// reads: what would have to be in memory at once if the others were paged out.
+  int64_t source_bytes = 0;
+  int64_t source_working_set_bytes = 0;
   /// Operators recorded, replayed and walked over: what the simulation cost.
   int64_t work = 0;
 
@@ -25,7 +29,7 @@ class Simulator {
  public:
   explicit Simulator(const Trace& trace);
 
-  /// The step as a Scheduler would run it, following `plan` exactly if there is one.
+  /// The step as a Scheduler would run it, following `plan` and its variants exactly if there is one.
   [[nodiscard]] Forecast run(const Goal& goal, std::shared_ptr<const Plan> plan = nullptr) const;
 
   /// The same, but it stops as soon as it is clear that the step doesn't fit the goal's budget.
@@ -34,7 +38,7 @@ class Simulator {
  private:
   struct Event {
     enum class Kind { kRelease, kOverwrite, kSave };
-    OpId op;  ///< A save comes right after it, and the others right before.
+    OpId op;  ///< A save comes right after this operator, and the other events right before it.
     Kind kind;
     ValueId value;
     OpId by = kNone;
@@ -44,12 +48,14 @@ class Simulator {
 
   const Trace* trace_;
   std::vector<Event> events_;
+  int64_t source_bytes_ = 0;
+  int64_t source_working_set_bytes_ = 0;
 };
 
-/// Whether backward, from the state of `keeper`, stays within `bytes` without thrashing.
+/// Whether backward, from the state of `evictor`, stays within `bytes` without thrashing.
 bool backward_stays_within(const Evictor& evictor, int64_t bytes);
 
-/// What the goal asks for if backward can keep to it, or else about the least that it can.
-Aim choose_aim(const Evictor& evictor);
+/// The policy's target if backward can stay under it, or else about the lowest level that it can stay under.
+MemoryTarget choose_backward_target(const Evictor& evictor);
 
 }  // namespace slimgrad::detail::plan

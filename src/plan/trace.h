@@ -1,6 +1,7 @@
 // What the planner knows of a step: sizes, costs and edges. No tensors.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <vector>
@@ -16,18 +17,20 @@ inline constexpr OpId kNever = std::numeric_limits<OpId>::max();
 /// The contents of one storage between two writes. Views share a value; an in-place operator makes a new one.
 struct Value {
   int64_t bytes = 0;
-  /// kNone for a source: a tensor from outside, such as a weight. It costs nothing to hold and can't be recomputed.
+  /// kNone for a source: a tensor from outside, such as a weight. It can't be recomputed, and its `bytes` are 0 because
+  /// holding it takes no more memory.
   OpId producer = kNone;
   /// The program no longer holds it when this operator starts; the number of operators means "once forward is over".
-  /// Only from then on do its bytes count as ours, and only then does evicting it free anything.
+  /// Until then its bytes are part of the baselines, and evicting it would free nothing.
   OpId released = kNever;
   /// The operators whose backward reads it, once for each read.
   std::vector<OpId> saved_by;
-  bool pinned = false;     ///< See Scheduler::pin.
-  bool discarded = false;  ///< Its release was a `Scheduler::discard`, so holding it wasn't an option.
+  bool pinned = false;       ///< See Scheduler::pin.
+  bool discarded = false;    ///< Its release was a `Scheduler::discard`, so holding it wasn't an option.
+  int64_t source_bytes = 0;  ///< The size of a source. Its uses are in `Op::inputs` and `saved_by`.
 };
 
-/// What is live that no decision of ours can change: all but the released values that we hold.
+/// The memory that no eviction can free: all that is live, except the released values that the scheduler holds.
 struct Baseline {
   int64_t forward_bytes = 0;   ///< At the peak of the operator's forward, with its outputs and workspace.
   int64_t waiting_bytes = 0;   ///< Just before its backward, while the values that it saved are brought back.
@@ -47,9 +50,21 @@ struct Op {
   Baseline baseline;
 };
 
+/// Another way to run an operator, such as tile by tile, that reads and makes the same values in less memory.
+struct Variant {
+  OpId op = kNone;
+  double extra_seconds = 0;  ///< What it adds to forward and backward together.
+  // These replace the operator's own.
+  int64_t workspace_bytes = 0;
+  Baseline baseline;
+};
+
+/// A step has three phases: the operators' forwards, their backwards in reverse, and the optimiser.
 struct Trace {
   std::vector<Op> ops;
   std::vector<Value> values;
+  std::vector<Variant> variants;  ///< Any number for each operator, in any order.
+  int64_t optimizer_bytes = 0;    ///< The baseline at the optimiser's peak, or 0 if the budget doesn't cover it.
 };
 
 /// What a replay of `op` allocates at its peak.

@@ -32,7 +32,7 @@ TEST(FirstStep, WithoutABudgetIsNeverAbovePlain) {
   EXPECT_GT(lower, 300);
 }
 
-TEST(FirstStep, RecomputesNothingAndHoardsLittleWherePlainFits) {
+TEST(FirstStep, RecomputesNothingAndHoldsLittleMoreWherePlainFits) {
   for (const Trace& trace : {resnet50(), vit(), gpt2(), gru(50), unsaved_stream(40)}) {
     for (const double share : {1.0, 10.0}) {
       const Forecast forecast = Simulator(trace).run(share_of_plain(trace, share));

@@ -27,7 +27,7 @@ class Timeline {
   std::vector<int64_t> steps_;
 };
 
-/// Writes a trace as a program would leave it that drops each value after its last use.
+/// Writes a trace as a program would leave it that releases each value after its last use.
 class Builder {
  public:
   [[nodiscard]] int64_t bytes(ValueId value) const { return trace_.values[value].bytes; }

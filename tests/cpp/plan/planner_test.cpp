@@ -14,10 +14,12 @@ namespace {
 /// Of every set of values that could be evicted on release, the least replay time within the budget.
 double exhaustive_seconds(const Trace& trace, const Goal& goal) {
   const Simulator simulator(trace);
-  const auto plan = std::make_shared<Plan>(Plan{.evict = std::vector<bool>(trace.values.size())});
+  const auto plan = std::make_shared<Plan>(Plan{.treatments = std::vector<Treatment>(trace.values.size())});
   double best = std::numeric_limits<double>::infinity();
   for (unsigned set = 0; set < 1U << trace.values.size(); ++set) {
-    for (size_t value = 0; value < trace.values.size(); ++value) plan->evict[value] = (set >> value & 1U) != 0;
+    for (size_t value = 0; value < trace.values.size(); ++value) {
+      plan->treatments[value] = (set >> value & 1U) != 0 ? Treatment::kEvict : Treatment::kHold;
+    }
     const Forecast forecast = simulator.attempt(goal, plan);
     if (forecast.fits(goal.budget_bytes)) best = std::min(best, forecast.replay_seconds);
   }
@@ -75,6 +77,91 @@ TEST(Planner, OffloadsWhatCannotBeRecomputed) {
   EXPECT_LE(make_plan(trace, goal).peak_bytes, goal.budget_bytes);
 }
 
+TEST(Planner, SaysHowEachValueIsEvictedAndAStepObeys) {
+  const Trace trace = vit(3);
+  Goal goal = share_of_plain(trace, 0.5);
+  goal.offload = {.seconds_per_byte = 1 / 10e9, .capacity_bytes = kUnlimited};
+  const auto plan = std::make_shared<Plan>(make_plan(trace, goal));
+  const auto offloaded = [](const auto& result) { return std::ranges::count(result.treatments, Treatment::kOffload); };
+  const Simulator simulator(trace);
+  ASSERT_GT(offloaded(*plan), 0);
+  EXPECT_EQ(offloaded(simulator.run(goal, plan)), offloaded(*plan));
+  EXPECT_EQ(simulator.run(goal, plan).replay_seconds, plan->replay_seconds);
+
+  // Each treatment is followed even where the other is faster.
+  const Trace chain = uniform_chain(4);
+  for (const auto& [treatment, seconds_per_byte] : {std::pair{Treatment::kOffload, 1e-6}, {Treatment::kRecompute, 0}}) {
+    const Goal ample{
+        .kind = Goal::Kind::kBudget, .budget_bytes = 100 * kMiB, .offload = {seconds_per_byte, 100 * kMiB}};
+    const auto forced = std::make_shared<Plan>(Plan{.treatments = std::vector(chain.values.size(), Treatment::kHold)});
+    forced->treatments[2] = treatment;
+    EXPECT_EQ(Simulator(chain).run(ample, forced).treatments[2], treatment);
+    forced->treatments[2] = Treatment::kEvict;
+    EXPECT_NE(Simulator(chain).run(ample, forced).treatments[2], treatment);
+  }
+}
+
+/// A chain whose operator 10 needs 40 MiB at once, or 20 or 2 as slower variants. Operator 5 has a needless variant.
+Trace chain_with_variants() {
+  Trace trace = uniform_chain(20);
+  trace.ops[10].workspace_bytes = 38 * kMiB;
+  trace.ops[10].baseline = {40 * kMiB, 0, 38 * kMiB};
+  trace.variants = {
+      {.op = 10, .extra_seconds = 0.5, .baseline = {2 * kMiB, 0, 0}},
+      {.op = 10, .extra_seconds = 0.25, .workspace_bytes = 18 * kMiB, .baseline = {20 * kMiB, 0, 18 * kMiB}},
+      {.op = 5, .extra_seconds = 0.125, .baseline = {2 * kMiB, 0, 0}}};
+  return trace;
+}
+
+TEST(Planner, PicksTheFastestVariantThatTheBudgetNeeds) {
+  const Trace trace = chain_with_variants();
+  using Chosen = std::vector<size_t>;
+  for (const auto& [slots, chosen] : {std::pair{100, Chosen{}}, {44, {}}, {35, {1}}, {19, {0}}, {8, {0}}}) {
+    const Goal goal{Goal::Kind::kBudget, slots * kMiB};
+    const auto plan = std::make_shared<Plan>(make_plan(trace, goal));
+    EXPECT_EQ(plan->variants, chosen) << slots;
+    EXPECT_LE(plan->peak_bytes, goal.budget_bytes) << slots;
+    const Forecast forecast = Simulator(trace).run(goal, plan);
+    EXPECT_EQ(forecast.peak_bytes, plan->peak_bytes) << slots;
+    EXPECT_EQ(forecast.replay_seconds, plan->replay_seconds) << slots;
+  }
+  EXPECT_EQ(make_plan(trace, {Goal::Kind::kBudget, 35 * kMiB}).replay_seconds, 0.25);
+  EXPECT_EQ(make_plan(trace, {}).variants, Chosen{});
+  EXPECT_EQ(make_plan(trace, {Goal::Kind::kLeast}).variants, Chosen{0});
+}
+
+TEST(Planner, RecomputesNothingToGetUnderTheOptimizersPeak) {
+  Trace trace = vit(3);
+  const Plan least = make_plan(trace, {Goal::Kind::kLeast});
+  trace.optimizer_bytes = (least.peak_bytes + plain_peak_bytes(trace)) / 2;
+  const Plan halfway = make_plan(trace, {Goal::Kind::kLeast});
+  EXPECT_EQ(halfway.peak_bytes, trace.optimizer_bytes);
+  EXPECT_LT(halfway.replay_seconds, least.replay_seconds / 2);
+  EXPECT_GE(least_first_budget(trace, {}), trace.optimizer_bytes);
+
+  trace.optimizer_bytes = 2 * plain_peak_bytes(trace);
+  const Plan above = make_plan(trace, {Goal::Kind::kLeast});
+  EXPECT_EQ(above.peak_bytes, trace.optimizer_bytes);
+  EXPECT_EQ(above.replay_seconds, 0);
+  EXPECT_LT(make_plan(trace, {}).replay_seconds, make_plan(vit(3), {}).replay_seconds / 2);
+}
+
+TEST(Planner, ReportsTheSourcesThatAreInUseAtOnce) {
+  Trace trace;
+  trace.values = {{.saved_by = {1, 1}, .source_bytes = 4 * kMiB},
+                  {.saved_by = {1}, .source_bytes = 2 * kMiB},
+                  {.source_bytes = kMiB},
+                  {.producer = 0},
+                  {.producer = 1}};
+  trace.ops = {{.inputs = {0, 2}, .outputs = {3}}, {.inputs = {1, 3}, .outputs = {4}}};
+  const Forecast forecast = Simulator(trace).run({});
+  EXPECT_EQ(forecast.source_bytes, 7 * kMiB);
+  EXPECT_EQ(forecast.source_working_set_bytes, 6 * kMiB);
+  EXPECT_EQ(forecast.peak_bytes, 0);
+  trace.values[1].saved_by.clear();
+  EXPECT_EQ(Simulator(trace).run({}).source_working_set_bytes, 5 * kMiB);
+}
+
 TEST(Planner, IsWithinFivePercentOfExhaustiveSearch) {
   int compared = 0;
   for (unsigned seed = 0; seed < 12; ++seed) {
@@ -109,7 +196,7 @@ TEST(Planner, KeepsEachBlocksInputAndSkipsItsLastProduct) {
   EXPECT_LE(plan.peak_bytes, goal.budget_bytes);
   EXPECT_LE(plan.replay_seconds, 0.6 * forward_seconds(trace));
   for (int block = 0; block < 12; ++block) {
-    EXPECT_FALSE(plan.evict[trace.ops[13 + 13 * block].outputs[0]]) << block;
+    EXPECT_EQ(plan.treatments[trace.ops[13 + 13 * block].outputs[0]], Treatment::kHold) << block;
   }
 }
 
@@ -141,7 +228,8 @@ TEST(Planner, IsNoWorseThanTheFirstStepAndForecastsItsOwn) {
 
 TEST(Planner, IsDeterministic) {
   const Trace trace = vit(2);
-  EXPECT_EQ(make_plan(trace, share_of_plain(trace, 0.6)).evict, make_plan(trace, share_of_plain(trace, 0.6)).evict);
+  EXPECT_EQ(make_plan(trace, share_of_plain(trace, 0.6)).treatments,
+            make_plan(trace, share_of_plain(trace, 0.6)).treatments);
 }
 
 TEST(Planner, TakesBoundedWorkForFiveThousandOperators) {

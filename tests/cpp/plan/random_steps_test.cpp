@@ -15,14 +15,15 @@ struct ReplayFailure : std::runtime_error {
   ReplayFailure() : std::runtime_error("a replay failed") {}
 };
 
-/// Plays the program and the tape, and keeps books of its own to check the scheduler's against.
+/// Plays the program and the tape, and keeps a shadow of each value's state to check the scheduler against.
 class RandomStep final : public Executor {
  public:
   explicit RandomStep(unsigned seed) : random_(seed), goal_(random_goal()), scheduler_(*this, goal_) {
     if (!one_in(3)) return;
     auto nonsense = std::make_shared<Plan>();
-    for (int i = below(120); i > 0; --i) nonsense->evict.push_back(one_in(2));
-    nonsense->aim_bytes = below(40'000);
+    for (int i = below(120); i > 0; --i)
+      nonsense->treatments.push_back(one_in(2) ? static_cast<Treatment>(1 + below(3)) : Treatment::kHold);
+    nonsense->target_bytes = below(40'000);
     scheduler_.follow(nonsense, one_in(2));
   }
 
@@ -34,8 +35,8 @@ class RandomStep final : public Executor {
     backward(/*retain=*/false, /*stop=*/0, /*create_graph=*/false);
     for (ValueId value = 0; value < value_count(); ++value) on_program_release(value);
     check();
-    EXPECT_EQ(std::ranges::count_if(books_, &Books::held), 0) << "something leaked";
-    EXPECT_EQ(std::ranges::count_if(books_, &Books::stored), 0) << "a copy leaked";
+    EXPECT_EQ(std::ranges::count_if(shadows_, &Shadow::held), 0) << "something leaked";
+    EXPECT_EQ(std::ranges::count_if(shadows_, &Shadow::stored), 0) << "a copy leaked";
   }
 
   [[nodiscard]] int replays() const { return replays_; }
@@ -46,60 +47,61 @@ class RandomStep final : public Executor {
 
   [[nodiscard]] int64_t live_bytes() const override {
     int64_t bytes = 0;
-    for (const Books& books : books_) bytes += books.held || books.in_program ? books.bytes : 0;
+    for (const Shadow& shadow : shadows_) bytes += shadow.held || shadow.in_program ? shadow.bytes : 0;
     return bytes;
   }
 
   void replay(OpId id, bool in_place) override {
     const Op& op = trace().ops[id];
     const auto expect_inputs = [&] {
-      for (const ValueId input : op.inputs) EXPECT_TRUE(books_[input].held) << "operator " << id << " reads " << input;
+      for (const ValueId input : op.inputs)
+        EXPECT_TRUE(shadows_[input].held) << "operator " << id << " reads " << input;
     };
     EXPECT_TRUE(op.replayable);
     expect_inputs();
     scheduler_.make_room(below(20'000));
     expect_inputs();
     if (in_place) {
-      Books& consumed = books_[op.overwrites];
+      Shadow& consumed = shadows_[op.overwrites];
       EXPECT_TRUE(consumed.saves == 0 && !consumed.in_program);
       consumed.held = false;
     }
     if (one_in(30)) throw ReplayFailure();
-    for (const ValueId output : op.outputs) books_[output].held = true;
+    for (const ValueId output : op.outputs) shadows_[output].held = true;
     ++replays_;
   }
 
   void free(ValueId value) override {
-    Books& books = books_[value];
-    EXPECT_TRUE(books.held) << value;
-    EXPECT_FALSE(books.fetched) << value;
-    EXPECT_FALSE(books.acquired && books.in_program) << value;
-    EXPECT_FALSE(books.saves > 0 && (books.pinned || books.in_program)) << value;
-    books.held = false;
-    if (books.saves > 0) {
+    Shadow& shadow = shadows_[value];
+    EXPECT_TRUE(shadow.held) << value;
+    EXPECT_FALSE(shadow.fetched) << value;
+    EXPECT_FALSE(shadow.acquired && shadow.in_program) << value;
+    EXPECT_FALSE(shadow.saves > 0 && (shadow.pinned || shadow.in_program)) << value;
+    shadow.held = false;
+    if (shadow.saves > 0) {
       EXPECT_TRUE(availability()[value]) << value;
     }
   }
 
   bool store(ValueId value) override {
-    Books& books = books_[value];
-    EXPECT_TRUE(books.held && !books.stored && !books.in_program && !is_source(value)) << value;
-    books.stored = !one_in(40);
-    return books.stored;
+    Shadow& shadow = shadows_[value];
+    EXPECT_TRUE(shadow.held && !shadow.stored && !shadow.in_program && !is_source(value)) << value;
+    shadow.stored = !one_in(40);
+    return shadow.stored;
   }
 
-  void unstore(ValueId value) override { EXPECT_TRUE(std::exchange(books_[value].stored, false)) << value; }
+  void unstore(ValueId value) override { EXPECT_TRUE(std::exchange(shadows_[value].stored, false)) << value; }
 
   void load(ValueId value, int64_t /*level_bytes*/) override {
     scheduler_.make_room(below(20'000));
-    EXPECT_TRUE(books_[value].stored && !books_[value].held) << value;
+    EXPECT_TRUE(shadows_[value].stored && !shadows_[value].held) << value;
     if (one_in(30)) throw ReplayFailure();
-    books_[value].held = true;
+    shadows_[value].held = true;
     ++loads_;
   }
 
  private:
-  struct Books {
+  struct Shadow {
     int64_t bytes = 0;
     bool held = true;
     bool stored = false;
@@ -112,7 +114,7 @@ class RandomStep final : public Executor {
 
   int below(int bound) { return static_cast<int>(random_() % static_cast<unsigned>(bound)); }
   bool one_in(int times) { return below(times) == 0; }
-  [[nodiscard]] ValueId value_count() const { return static_cast<ValueId>(books_.size()); }
+  [[nodiscard]] ValueId value_count() const { return static_cast<ValueId>(shadows_.size()); }
   [[nodiscard]] OpId op_count() const { return static_cast<OpId>(saved_.size()); }
   [[nodiscard]] bool is_source(ValueId value) const { return trace().values[value].producer == kNone; }
 
@@ -130,7 +132,7 @@ class RandomStep final : public Executor {
         const Op& op = trace().ops[trace().values[value].producer];
         recomputable = std::ranges::all_of(op.inputs, [&](ValueId input) { return available[input]; });
       }
-      available.push_back(recomputable || books_[value].stored || books_[value].held);
+      available.push_back(recomputable || shadows_[value].stored || shadows_[value].held);
     }
     return available;
   }
@@ -139,10 +141,10 @@ class RandomStep final : public Executor {
     const std::vector<bool> available = availability();
     int64_t held_bytes = 0;
     for (ValueId value = 0; value < value_count(); ++value) {
-      const Books& books = books_[value];
-      ASSERT_TRUE(books.saves == 0 || available[value]) << value << " is saved and lost";
+      const Shadow& shadow = shadows_[value];
+      ASSERT_TRUE(shadow.saves == 0 || available[value]) << value << " is saved and lost";
       ASSERT_TRUE(!available[value] || scheduler_.is_available(value)) << value;
-      if (books.held && !books.in_program) held_bytes += books.bytes;
+      if (shadow.held && !shadow.in_program) held_bytes += shadow.bytes;
     }
     ASSERT_EQ(scheduler_.held_bytes(), held_bytes);
   }
@@ -153,32 +155,32 @@ class RandomStep final : public Executor {
     op.baseline = {below(20'000), below(10'000), 10'000 + below(10'000)};
     saved_.emplace_back();
     const OpId id = scheduler_.add_op(std::move(op), bytes);
-    for (const int64_t size : bytes) books_.push_back({.bytes = size, .held = goal_.kind != Goal::Kind::kFree});
+    for (const int64_t size : bytes) shadows_.push_back({.bytes = size, .held = goal_.kind != Goal::Kind::kFree});
     return id;
   }
 
   void save(ValueId value, OpId by) {
-    books_[value].held = true;
-    ++books_[value].saves;
+    shadows_[value].held = true;
+    ++shadows_[value].saves;
     saved_[by].push_back(value);
     scheduler_.save(value, by);
   }
 
-  void unsave_all(OpId by) {
+  void release_saves(OpId by) {
     for (const ValueId value : std::exchange(saved_[by], {})) {
-      --books_[value].saves;
-      books_[value].fetched = false;
+      --shadows_[value].saves;
+      shadows_[value].fetched = false;
       scheduler_.on_autograd_release(value, by);
     }
   }
 
   void on_program_release(ValueId value) {
-    if (std::exchange(books_[value].in_program, false)) scheduler_.on_program_release(value);
+    if (std::exchange(shadows_[value].in_program, false)) scheduler_.on_program_release(value);
   }
 
   void on_program_acquire(ValueId value) {
-    if (!std::exchange(books_[value].in_program, true)) {
-      books_[value].acquired = true;
+    if (!std::exchange(shadows_[value].in_program, true)) {
+      shadows_[value].acquired = true;
       ++acquires_;
     }
     scheduler_.on_program_acquire(value);
@@ -186,7 +188,7 @@ class RandomStep final : public Executor {
 
   void overwrite(ValueId value) {
     if (scheduler_.is_relied_on(value)) return on_program_release(value);
-    books_[value].held = books_[value].in_program = false;
+    shadows_[value].held = shadows_[value].in_program = false;
     scheduler_.discard(value);
   }
 
@@ -196,7 +198,7 @@ class RandomStep final : public Executor {
       if (one_in(4)) on_program_release(value);
     }
     for (ValueId value = value_count() - 1; value >= 0 && inputs.size() < 2; --value) {
-      if (is_source(value) ? books_[value].held && one_in(8) : books_[value].in_program && !one_in(3)) {
+      if (is_source(value) ? shadows_[value].held && one_in(8) : shadows_[value].in_program && !one_in(3)) {
         inputs.push_back(value);
       }
     }
@@ -207,28 +209,28 @@ class RandomStep final : public Executor {
     if (one_in(5)) bytes.push_back(below(2) * int64_t{64});
     if (!inputs.empty() && !is_source(inputs[0]) && one_in(4)) {
       op.overwrites = inputs[0];
-      bytes[0] = books_[inputs[0]].bytes;
+      bytes[0] = shadows_[inputs[0]].bytes;
       overwrite(inputs[0]);
     }
     const ValueId source = one_in(3) ? scheduler_.add_source() : kNone;
     if (source != kNone) {
-      books_.emplace_back();
+      shadows_.emplace_back();
       inputs.push_back(source);
     }
     if (op.replayable) op.inputs = inputs;
     const OpId id = add_op(op, bytes);
     for (const ValueId input : inputs) {
-      if (books_[input].in_program && one_in(2)) save(input, id);
+      if (shadows_[input].in_program && one_in(2)) save(input, id);
     }
     for (const ValueId output : trace().ops[id].outputs) {
       if (one_in(3)) save(output, one_in(8) ? below(op_count()) : id);
       if (one_in(20)) {
-        books_[output].pinned = true;
+        shadows_[output].pinned = true;
         scheduler_.pin(output);
       }
     }
     if (source != kNone) on_program_release(source);
-    if (one_in(15)) unsave_all(below(op_count()));
+    if (one_in(15)) release_saves(below(op_count()));
     if (one_in(60)) {
       goal_ = {Goal::Kind::kBudget, below(30'000)};
       scheduler_.set_goal(goal_);
@@ -242,7 +244,7 @@ class RandomStep final : public Executor {
     for (OpId op = op_count() - 1; op >= stop; --op) {
       if (stop > 0 && one_in(6)) continue;
       if (!saved_[op].empty()) {
-        for (Books& books : books_) books.fetched = false;
+        for (Shadow& shadow : shadows_) shadow.fetched = false;
       }
       for (const ValueId value : saved_[op]) fetch(value, op);
       const std::vector<ValueId> unpacked = create_graph || one_in(8) ? saved_[op] : std::vector<ValueId>();
@@ -253,9 +255,9 @@ class RandomStep final : public Executor {
         for (int i = below(3); i > 0; --i) forward();
         if (one_in(2)) scheduler_.begin_backward();
       }
-      if (!retain) unsave_all(op);
+      if (!retain) release_saves(op);
       for (const ValueId value : unpacked) {  // A custom backward may write to what it saved.
-        if (!books_[value].in_program || is_source(value) || !one_in(3)) continue;
+        if (!shadows_[value].in_program || is_source(value) || !one_in(3)) continue;
         overwrite(value);
         scheduler_.forget_discarded();
       }
@@ -272,14 +274,14 @@ class RandomStep final : public Executor {
         check();
       }
     }
-    EXPECT_TRUE(books_[value].held) << value;
-    books_[value].fetched = true;
+    EXPECT_TRUE(shadows_[value].held) << value;
+    shadows_[value].fetched = true;
   }
 
   std::mt19937 random_;
   Goal goal_;
   Scheduler scheduler_;
-  std::vector<Books> books_;
+  std::vector<Shadow> shadows_;
   std::vector<std::vector<ValueId>> saved_;
   int replays_ = 0;
   int loads_ = 0;

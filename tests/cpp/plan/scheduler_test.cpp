@@ -55,9 +55,9 @@ class Program final : public Executor {
 
 TEST(Scheduler, EvictsOnlyWhenRoomIsShortAndTheCheapestFirst) {
   Program program({Goal::Kind::kBudget, 2 * kMiB});
-  const ValueId dear = program.map_source();
-  const ValueId cheap = program.map(dear, 1e-3);
-  program.save_and_release(dear);
+  const ValueId costly = program.map_source();
+  const ValueId cheap = program.map(costly, 1e-3);
+  program.save_and_release(costly);
   program.save_and_release(cheap);
   EXPECT_TRUE(program.scheduler.make_room(0));
   EXPECT_TRUE(program.freed.empty());
@@ -142,20 +142,22 @@ TEST(Scheduler, WithoutABudgetRecomputesOnlyCheapOperatorsOnSavedValues) {
 TEST(Scheduler, FollowsAnExactPlanAtOnceAndAnotherWhenRoomIsShort) {
   for (const bool exact : {true, false}) {
     Program program({Goal::Kind::kBudget, 2 * kMiB});
-    program.scheduler.follow(std::make_shared<Plan>(Plan{.evict = {false, true, false}}), exact);
-    const ValueId dear = program.map_source();
-    const ValueId cheap = program.map(dear, 1e-3);
-    program.save_and_release(dear);
+    program.scheduler.follow(
+        std::make_shared<Plan>(Plan{.treatments = {Treatment::kHold, Treatment::kRecompute, Treatment::kHold}}), exact);
+    const ValueId costly = program.map_source();
+    const ValueId cheap = program.map(costly, 1e-3);
+    program.save_and_release(costly);
     program.save_and_release(cheap);
-    EXPECT_EQ(program.freed.contains(dear), exact);
+    EXPECT_EQ(program.freed.contains(costly), exact);
     EXPECT_TRUE(program.scheduler.make_room(kMiB));
-    EXPECT_EQ(program.freed, std::set{dear});
+    EXPECT_EQ(program.freed, std::set{costly});
   }
 }
 
 TEST(Scheduler, HoldsNothingAfterBackwardForALossThatLivesOn) {
   Program program({Goal::Kind::kBudget, 100 * kMiB});
-  program.scheduler.follow(std::make_shared<Plan>(Plan{.evict = std::vector<bool>(4)}), /*exact=*/true);
+  program.scheduler.follow(std::make_shared<Plan>(Plan{.treatments = std::vector(4, Treatment::kHold)}),
+                           /*exact=*/true);
   const ValueId unsaved = program.run({});
   const ValueId other = program.map(unsaved);
   const ValueId saved = program.map(other);
@@ -170,7 +172,7 @@ TEST(Scheduler, HoldsNothingAfterBackwardForALossThatLivesOn) {
   EXPECT_EQ(program.scheduler.held_bytes(), 0);
 }
 
-TEST(Scheduler, TheTraceKeepsWhatBackwardReadButNotWhatForwardDropped) {
+TEST(Scheduler, TheTraceKeepsWhatBackwardReadButNotWhatAFreedGraphSaved) {
   Program program({});
   const ValueId value = program.map_source();
   program.map(value);
@@ -216,6 +218,47 @@ TEST(Scheduler, ForeseesWhetherBackwardFits) {
   program.scheduler.baseline(1).backward_bytes = 3 * kMiB + 1;
   EXPECT_FALSE(program.scheduler.backward_fits());
   EXPECT_TRUE(program.freed.empty());
+}
+
+TEST(Scheduler, ChecksTheBudgetInLinearTimeOverManyCalls) {
+  const auto work = [](int calls) {
+    Program program({Goal::Kind::kBudget, calls / 4 * kMiB});
+    int last_checked = 0;
+    for (int call = 1; call <= calls; ++call) {
+      program.scheduler.make_room(kMiB);
+      program.save_and_release(program.map_source());
+      if (program.scheduler.is_budget_check_due()) {
+        EXPECT_TRUE(program.scheduler.backward_fits());
+        last_checked = call;
+      }
+      EXPECT_LE(call - last_checked, call <= 12 ? 0 : call / 8 + 1);
+    }
+    return program.scheduler.work();
+  };
+  EXPECT_LE(work(10'000), 13 * work(1'000));
+}
+
+TEST(Scheduler, ChecksTheBudgetAtOnceAfterALargeCallOrALowerBudget) {
+  Program program({Goal::Kind::kBudget, 1000 * kMiB});
+  for (int call = 0; call < 100; ++call) program.save_and_release(program.map_source());
+  const auto check_until_not_due = [&] {
+    while (program.scheduler.is_budget_check_due()) ASSERT_TRUE(program.scheduler.backward_fits());
+  };
+  check_until_not_due();
+  program.run({.baseline = {.forward_bytes = 50 * kMiB}});
+  EXPECT_TRUE(program.scheduler.is_budget_check_due());
+  check_until_not_due();
+  program.scheduler.set_goal({Goal::Kind::kBudget, 500 * kMiB});
+  EXPECT_TRUE(program.scheduler.is_budget_check_due());
+}
+
+TEST(Scheduler, RecordsTheSizeOfASourceButNeverCountsItAsHeld) {
+  Program program({Goal::Kind::kBudget, 0});
+  const ValueId weight = program.scheduler.add_source(8 * kMiB);
+  program.scheduler.save(weight, program.producer(program.map(weight)));
+  program.scheduler.on_program_release(weight);
+  EXPECT_EQ(program.scheduler.trace().values[weight].source_bytes, 8 * kMiB);
+  EXPECT_TRUE(program.scheduler.make_room(0));
 }
 
 /// Runs a trace through a Scheduler as the tape would on the CPU: unlike in the simulator, memory grows in several
