@@ -30,7 +30,8 @@ constexpr int kStepsPerTrim = 8;
 //  2. the allocating thread;
 //  3. in backward, the thread that this one last allocated for, unless it has allocated outside backward since. That
 //     covers the nodes which name no such thread: those of leaves, and those that backward itself has made.
-// PyTorch's helper threads can't be traced to their caller, so every meter pays for them. All others are other_threads.
+// PyTorch's helper threads can't be traced to their caller, so every meter pays for them. Any other thread is charged
+// only to the meters that count other threads.
 struct Charge {
   uint64_t serial = 0;
   ThreadId thread = ThreadId::kNone;
@@ -61,7 +62,7 @@ class CountingAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t size) override {
-    const bool pooled = size >= PagePool::kLeastBytes && leases_.load(std::memory_order_relaxed) > 0;
+    const bool pooled = size >= PagePool::kLeastBytes && is_pooling();
     if (size == 0 || !(pooled || counting_.load(std::memory_order_relaxed))) return inner_.allocate(size);
     const auto bytes = static_cast<int64_t>(size);
     const Charge charge = announce(bytes);
@@ -120,6 +121,7 @@ class CountingAllocator final : public c10::Allocator {
 
   void note_step() {
     const std::scoped_lock lock(mutex_);
+    is_forked_worker_ = false;
     if (++steps_since_trim_ < kStepsPerTrim * leases_) return;
     steps_since_trim_ = 0;
     pool_.trim_unused();
@@ -138,7 +140,10 @@ class CountingAllocator final : public c10::Allocator {
                 "slimgrad: another library has claimed PyTorch's CPU allocator, so memory can't be counted.");
     pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
                    [] {
-                     // The steps belong to the parent. A DataLoader's worker allocates as if we weren't there.
+                     // The steps belong to the parent. A DataLoader's worker allocates as if we weren't there, and
+                     // gives up its copy of the idle pages, which would become real when the parent writes to them.
+                     instance().is_forked_worker_ = true;
+                     instance().pool_.trim(0);
                      instance().accounts_.clear();
                      instance().counting_ = false;
                      instance().mutex_.unlock();
@@ -162,9 +167,11 @@ class CountingAllocator final : public c10::Allocator {
     c10::profiledCPUMemoryReporter().Delete(address);
     self.with_pool([&](PagePool& pool) {
       pool.deallocate(address, block.bytes);
-      if (self.leases_ == 0) pool.trim(0);
+      if (!self.is_pooling()) pool.trim(0);
     });
   }
+
+  [[nodiscard]] bool is_pooling() const { return leases_ > 0 && !is_forked_worker_; }
 
   [[nodiscard]] bool has_meter(ThreadId thread) const {
     return std::ranges::any_of(accounts_, [&](const Account* account) { return account->since.thread == thread; });
@@ -180,7 +187,7 @@ class CountingAllocator final : public c10::Allocator {
     return {.serial = serial_, .is_for_all = caller.is_helper};
   }
 
-  /// Lets those who would be pushed over their threshold make room.
+  /// Before an allocation, calls the listener of each meter that it would take over its threshold.
   Charge announce(int64_t bytes) {
     // Outside our lock: a thread's first call takes that of dlopen, under which a library may allocate a tensor.
     const Caller caller = current_caller();
@@ -213,6 +220,7 @@ class CountingAllocator final : public c10::Allocator {
   c10::Allocator& inner_;
   std::atomic<bool> counting_ = false;
   std::atomic<int> leases_ = 0;
+  std::atomic<bool> is_forked_worker_ = false;  // from a fork until the child runs a step of its own
   std::mutex mutex_;
   PagePool pool_;
   int steps_since_trim_ = 0;

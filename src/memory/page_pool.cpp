@@ -8,10 +8,15 @@
 namespace slimgrad::detail {
 namespace {
 
-// A shorter run of pages is cheaper to fault in anew than to keep moving about, and a process may have only 65,530
-// mappings.
+// A shorter run of pages is cheaper to fault in anew than to move.
 constexpr size_t kLeastMovedBytes = size_t{256} << 10U;
+
+// Linux allows a process 65,530 mappings by default. Each block or idle range can become one when its neighbours are
+// unmapped, and each seam adds one, so the pool takes at most half. Small blocks get only half of the ranges, so that a
+// data set of small tensors leaves room for the activations.
 constexpr size_t kMostSeams = 16384;
+constexpr size_t kMostRanges = 16384;
+constexpr size_t kLargeBlockBytes = size_t{4} << 20U;
 
 size_t in_whole_pages(size_t bytes) {
   static const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
@@ -22,9 +27,17 @@ size_t in_whole_pages(size_t bytes) {
 
 void* PagePool::allocate(size_t bytes) {
   bytes = in_whole_pages(bytes);
-  if (const auto fit = idle_by_size_.lower_bound({bytes, nullptr}); fit != idle_by_size_.end())
-    return take_idle(*fit, bytes);
+  if (live_blocks_ + idle_by_address_.size() >= (bytes < kLargeBlockBytes ? kMostRanges / 2 : kMostRanges)) {
+    return nullptr;
+  }
+  const auto fit = idle_by_size_.lower_bound({bytes, nullptr});
+  char* const block = fit != idle_by_size_.end() ? take_idle(*fit, bytes) : map_block(bytes);
+  if (block != nullptr) ++live_blocks_;
+  return block;
+}
 
+// Maps a new range, and moves idle pages into it for as long as there are any.
+char* PagePool::map_block(size_t bytes) {
   void* const mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) {
     trim(0);
@@ -32,12 +45,30 @@ void* PagePool::allocate(size_t bytes) {
   }
   auto* const block = static_cast<char*>(mapped);
   seams_.insert({block, block + bytes});
-  size_t filled = 0;
+  char* unfilled = block;
   for (size_t wanted = bytes; wanted > 0 && !idle_by_size_.empty();) {
-    const auto largest = *idle_by_size_.rbegin();
-    const size_t taken = std::min(largest.first, wanted);
-    filled += move_pages(take_idle(largest, taken), taken, block + filled);
-    wanted -= taken;
+    const auto [idle_bytes, from] = *idle_by_size_.rbegin();
+    // One call of mremap can't cross a seam.
+    const auto seam = seams_.upper_bound(from);
+    const size_t run =
+        std::min({idle_bytes, wanted, seam == seams_.end() ? wanted : static_cast<size_t>(*seam - from)});
+    take_idle({idle_bytes, from}, run);
+    wanted -= run;
+    if (!can_move_ || run < kLeastMovedBytes || seams_.size() >= kMostSeams) {
+      unmap(from, run);
+    } else if (mremap(from, run, run, MREMAP_MAYMOVE | MREMAP_FIXED, unfilled) != MAP_FAILED) {
+      forget_seams(from, run);
+      unfilled += run;
+      seams_.insert(unfilled);
+    } else {
+      // A failed mremap may have unmapped its destination, and another thread may have been given those addresses
+      // since. They can be neither used nor unmapped, so the pool abandons them, and doesn't risk that again.
+      can_move_ = false;
+      unmap(from, run);
+      unmap(block, unfilled - block);
+      unmap(unfilled + run, block + bytes - (unfilled + run));
+      return nullptr;
+    }
   }
   return block;
 }
@@ -45,7 +76,8 @@ void* PagePool::allocate(size_t bytes) {
 void PagePool::deallocate(void* address, size_t bytes) {
   auto* begin = static_cast<char*>(address);
   bytes = in_whole_pages(bytes);
-  const size_t least_idle_bytes = least_idle_bytes_;  // joining neighbours is no use of them
+  --live_blocks_;
+  const size_t least_idle_bytes = least_idle_bytes_;  // merging with idle neighbours doesn't count as using them
   if (const auto next = idle_by_address_.find(begin + bytes); next != idle_by_address_.end()) {
     const size_t more = next->second;
     take_idle({more, next->first}, more);
@@ -89,25 +121,6 @@ char* PagePool::take_idle(std::pair<size_t, char*> range, size_t bytes) {
   if (size > bytes) add_idle(begin + bytes, size - bytes);
   least_idle_bytes_ = std::min(least_idle_bytes_, idle_bytes_);
   return begin;
-}
-
-// Returns how many bytes arrived. The rest go back to the system.
-size_t PagePool::move_pages(char* from, size_t bytes, char* to) {
-  size_t moved = 0;
-  for (char* const end = from + bytes; from < end;) {
-    const auto seam = seams_.upper_bound(from);
-    const auto run = static_cast<size_t>((seam == seams_.end() ? end : std::min(*seam, end)) - from);
-    if (run >= kLeastMovedBytes && seams_.size() < kMostSeams &&
-        mremap(from, run, run, MREMAP_MAYMOVE | MREMAP_FIXED, to + moved) != MAP_FAILED) {
-      moved += run;
-      seams_.insert(to + moved);
-      forget_seams(from, run);
-    } else {
-      unmap(from, run);
-    }
-    from += run;
-  }
-  return moved;
 }
 
 void PagePool::unmap(char* begin, size_t bytes) {

@@ -1,6 +1,8 @@
 #include <ATen/Parallel.h>
 #include <gtest/gtest.h>
 #include <slimgrad/bytes.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
 #include <torch/autograd.h>
 #include <torch/types.h>
 #include <unistd.h>
@@ -10,6 +12,7 @@
 #include <future>
 #include <random>
 
+#include "memory/cpu_allocator.h"
 #include "memory/limit.h"
 #include "memory/meter.h"
 #include "memory/page_pool.h"
@@ -136,6 +139,44 @@ TEST(PagePool, KeepsBlocksApartAndHoldsNoMoreThanWasLiveAtOnce) {
   EXPECT_EQ(pool.idle_bytes(), 1_MiB);
   EXPECT_EQ(pool.allocate(size_t{1} << 60U), nullptr);
   EXPECT_EQ(pool.idle_bytes(), 0);
+}
+
+TEST(PagePool, LeavesMostMappingsToTheProcess) {
+  PagePool pool;
+  std::vector<void*> blocks;
+  while (void* const block = blocks.size() < 20'000 ? pool.allocate(132_KiB) : nullptr) blocks.push_back(block);
+  EXPECT_LT(blocks.size(), 10'000);
+  void* const large = pool.allocate(8_MiB);
+  ASSERT_NE(large, nullptr);
+  pool.deallocate(large, 8_MiB);
+  for (void* const block : blocks) pool.deallocate(block, 132_KiB);
+}
+
+TEST(PagePool, HandsOutNoBlockThatAFailedMoveMayHaveHoled) {
+  PagePool pool;
+  void* const idle = pool.allocate(1_MiB);
+  pool.deallocate(idle, 1_MiB);
+  munmap(idle, 1);  // mremap fails for a range whose first page is missing
+  EXPECT_EQ(pool.allocate(2_MiB), nullptr);
+  void* const block = pool.allocate(2_MiB);
+  ASSERT_NE(block, nullptr);
+  std::memset(block, 1, 2_MiB);
+  pool.deallocate(block, 2_MiB);
+}
+
+TEST(PagePool, StaysEmptyInAForkedWorker) {
+  const PagePoolLease lease;
+  std::ignore = at::empty({1_MiB}, at::kByte);
+  if (idle_pool_bytes() == 0) GTEST_SKIP() << "SLIMGRAD_PAGE_POOL=0";
+  const pid_t child = fork();
+  if (child == 0) {
+    std::ignore = at::empty({1_MiB}, at::kByte);
+    _exit(idle_pool_bytes() == 0 ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  EXPECT_GT(idle_pool_bytes(), 0);
 }
 
 class FakeRoot : public testing::Test {
