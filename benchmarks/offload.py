@@ -1,7 +1,6 @@
 """What offloading to a folder gains or loses against recomputing alone, at a tight budget."""
 
 import argparse
-import tempfile
 
 from tasks import TASKS, level_the_field, peak_of_step, time_ratios
 
@@ -11,7 +10,7 @@ import slimgrad
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="GPT-2", choices=list(TASKS))
-    parser.add_argument("--folder", default=tempfile.gettempdir())
+    parser.add_argument("--folder", default="/var/tmp")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 

@@ -20,7 +20,7 @@ class OffloadedStorage {
 
   /// Whether `finish_sending` would return at once.
   [[nodiscard]] virtual bool is_sent() = 0;
-  /// Lets go of the original. False if the copy failed: the parcel is then of no use.
+  /// Waits for the copy and releases the original. False if the copy failed: this object is then of no use.
   [[nodiscard]] virtual bool finish_sending() = 0;
 
   /// Once it is sent, any number of times. `into` has the original's size and device.
@@ -33,8 +33,8 @@ class OffloadedStorage {
 /// Shared by a scope and the graphs of its steps. Any thread may call it.
 class OffloadBackend {
  public:
-  /// `place` is "cpu" or a folder, which is made if it is missing.
-  static std::shared_ptr<OffloadBackend> open(const std::string& place);
+  /// `target` is "cpu" or a folder, which is made if it is missing.
+  static std::shared_ptr<OffloadBackend> open(const std::string& target);
   virtual ~OffloadBackend() = default;
 
   /// Whether moving a tensor here frees memory on `device`.
@@ -44,27 +44,37 @@ class OffloadBackend {
   /// room. It allocates no tensor on the storage's device.
   virtual std::unique_ptr<OffloadedStorage> send(const c10::Storage& storage) = 0;
 
-  /// Names the place in messages.
+  /// Names the target in messages.
   [[nodiscard]] virtual const std::string& name() const = 0;
 
-  /// What one step can count on: no bound until a step has found one.
+  /// The bytes that one step can plan to offload. It is unbounded until a step has run out of room.
   [[nodiscard]] int64_t capacity_bytes() const { return capacity_bytes_; }
   void lower_capacity(int64_t bytes) { capacity_bytes_ = std::min(capacity_bytes(), bytes); }
+
+  /// Called before a step is planned. Lifts the bound on the capacity if the target clearly has more room than it had
+  /// when a copy failed, as when a disk has been cleared or a folder is back.
+  void recheck_capacity();
 
   /// Gives the one warning, if `send` has failed.
   void warn_if_full();
 
  protected:
-  void note_failure(const std::string& cause);
+  void note_failure(const std::string& cause, int64_t bytes);
+
+  /// Whether `bytes` could be stored now.
+  virtual bool has_room_for(int64_t bytes) = 0;
 
  private:
   std::atomic<int64_t> capacity_bytes_ = std::numeric_limits<int64_t>::max();
   std::mutex failure_mutex_;
   std::string failure_;
+  int64_t failed_bytes_ = 0;  // the size of the last copy that failed, or zero once there is room again
+  int64_t steps_until_recheck_ = 0;
+  int64_t backoff_steps_ = 0;
   bool has_warned_ = false;
 };
 
-std::shared_ptr<OffloadBackend> open_host_store();
-std::shared_ptr<OffloadBackend> open_folder_store(const std::string& folder);
+std::shared_ptr<OffloadBackend> open_host_backend();
+std::shared_ptr<OffloadBackend> open_folder_backend(const std::string& folder);
 
 }  // namespace slimgrad::detail

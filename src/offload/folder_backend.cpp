@@ -1,5 +1,5 @@
-// Offloading to files. Each transfer has a thread of its own, which touches bytes and never a tensor.
-#include <c10/util/hash.h>
+// Offloading to files. Transfers run on a thread pool, whose threads touch bytes and never a tensor.
+#include <c10/core/thread_pool.h>
 #include <slimgrad/bytes.h>
 #include <unistd.h>
 
@@ -9,6 +9,7 @@
 
 #include "offload/backend.h"
 #include "offload/scratch_file.h"
+#include "replay/checksum.h"
 #include "torch/kernel_state.h"
 #include "torch/view.h"
 
@@ -17,17 +18,36 @@ namespace {
 
 // A piece is hashed while it is in the cache.
 constexpr size_t kFilePieceBytes = 256_KiB;
-// A file goes when its last parcel does, so where steps overlap it must not be filled for ever.
+// A file goes when the last storage in it does, so where steps overlap it must not be filled for ever.
 constexpr int64_t kFullFileBytes = 1_GiB;
+constexpr int kTransferThreads = 4;
+
+std::future<uint64_t> start_transfer(std::function<uint64_t()> transfer) {
+  struct Workers {
+    pid_t process = getpid();
+    c10::ThreadPool pool{kTransferThreads};
+  };
+  // Never destroyed, since graphs may outlive static objects. A forked child has no threads, and starts its own.
+  static std::atomic<Workers*> current = nullptr;
+  Workers* workers = current;
+  if (workers == nullptr || workers->process != getpid()) {
+    auto started = std::make_unique<Workers>();
+    if (current.compare_exchange_strong(workers, started.get())) workers = started.release();
+  }
+  const auto task = std::make_shared<std::packaged_task<uint64_t()>>(std::move(transfer));
+  std::future<uint64_t> result = task->get_future();
+  workers->pool.run([task] { (*task)(); });
+  return result;
+}
 
 /// Calls `move(offset, piece)` until it returns false, and returns the checksum of the pieces so far.
 template <typename Byte, typename Move>
-size_t move_in_pieces(std::span<Byte> bytes, const Move& move) {
-  size_t checksum = bytes.size();
+uint64_t move_in_pieces(std::span<Byte> bytes, const Move& move) {
+  uint64_t checksum = bytes.size();
   for (size_t offset = 0; offset < bytes.size(); offset += kFilePieceBytes) {
     const auto piece = bytes.subspan(offset, std::min(kFilePieceBytes, bytes.size() - offset));
     if (!move(static_cast<int64_t>(offset), piece)) break;
-    checksum = c10::hash_combine(checksum, std::hash<std::string_view>()({piece.data(), piece.size()}));
+    checksum = hash_bytes({piece.data(), piece.size()}, checksum);
   }
   return checksum;
 }
@@ -43,32 +63,43 @@ class FolderBackend final : public OffloadBackend, public std::enable_shared_fro
   using OffloadBackend::note_failure;
 
  private:
+  bool has_room_for(int64_t bytes) override {
+    try {
+      ScratchFile(folder_).extend(bytes);
+      return true;
+    } catch (const std::system_error&) {
+      return false;
+    }
+  }
+
   std::string folder_;
   std::mutex mutex_;
   std::weak_ptr<ScratchFile> file_;
-  pid_t file_owner_ = 0;  // a forked process would write over its parent's parcels
+  pid_t file_owner_ = 0;  // a forked process would write over its parent's data
 };
 
 /// An accelerator's bytes pass through host memory, and the caller waits for that leg.
-class FileParcel final : public OffloadedStorage {
+class StorageInFile final : public OffloadedStorage {
  public:
-  FileParcel(std::shared_ptr<FolderBackend> store, std::shared_ptr<ScratchFile> file, int64_t offset,
-             const c10::Storage& storage)
-      : store_(std::move(store)), file_(std::move(file)), offset_(offset) {
+  StorageInFile(std::shared_ptr<FolderBackend> backend, std::shared_ptr<ScratchFile> file, int64_t offset,
+                const c10::Storage& storage)
+      : backend_(std::move(backend)), file_(std::move(file)), offset_(offset) {
     const OwnOperatorsGuard own;
     on_host_ = storage.device().is_cpu() ? storage : flat_view(storage, at::kByte).cpu().storage();
     const std::span bytes(static_cast<const char*>(on_host_.data()), on_host_.nbytes());
-    transfer_ = std::async(std::launch::async, [this, bytes] {
-      return move_in_pieces(bytes, [&](int64_t at, std::span<const char> piece) {
+    transfer_ = start_transfer([this, bytes] {
+      const uint64_t checksum = move_in_pieces(bytes, [&](int64_t at, std::span<const char> piece) {
         file_->write(offset_ + at, piece);
         return !cancelled_;
       });
+      if (!cancelled_) file_->confirm_writes();
+      return checksum;
     });
   }
 
-  ~FileParcel() override { FileParcel::cancel_fetching(); }
-  FileParcel(const FileParcel&) = delete;
-  FileParcel& operator=(const FileParcel&) = delete;
+  ~StorageInFile() override { StorageInFile::cancel_fetching(); }
+  StorageInFile(const StorageInFile&) = delete;
+  StorageInFile& operator=(const StorageInFile&) = delete;
 
   bool is_sent() override { return transfer_.wait_for(std::chrono::seconds(0)) == std::future_status::ready; }
 
@@ -78,7 +109,7 @@ class FileParcel final : public OffloadedStorage {
       checksum_ = transfer_.get();
       return true;
     } catch (const std::system_error& error) {
-      store_->note_failure(error.code().message());
+      backend_->note_failure(error.code().message(), bytes_of(original));
       return false;
     }
   }
@@ -88,7 +119,7 @@ class FileParcel final : public OffloadedStorage {
     into_ = into;
     cancelled_ = false;
     const std::span bytes(static_cast<char*>(on_host_.mutable_data()), on_host_.nbytes());
-    transfer_ = std::async(std::launch::async, [this, bytes] {
+    transfer_ = start_transfer([this, bytes] {
       return move_in_pieces(
           bytes, [&](int64_t at, std::span<char> piece) { return !cancelled_ && file_->read(offset_ + at, piece); });
     });
@@ -103,7 +134,7 @@ class FileParcel final : public OffloadedStorage {
     } catch (const std::system_error& error) {
       fault = error.code().message();
     }
-    TORCH_CHECK(fault.empty(), "slimgrad: a tensor that was offloaded to ", store_->name(),
+    TORCH_CHECK(fault.empty(), "slimgrad: a tensor that was offloaded to ", backend_->name(),
                 " can't be read back: ", fault, ". Check the disk, or choose another folder.");
     const OwnOperatorsGuard own;
     if (!into.is_alias_of(on_host)) flat_view(into, at::kByte).copy_(flat_view(on_host, at::kByte));
@@ -111,19 +142,19 @@ class FileParcel final : public OffloadedStorage {
 
   void cancel_fetching() override {
     cancelled_ = true;
-    transfer_ = {};  // waits for the thread
+    if (transfer_.valid()) std::exchange(transfer_, {}).wait();
     on_host_ = into_ = {};
   }
 
  private:
-  std::shared_ptr<FolderBackend> store_;
+  std::shared_ptr<FolderBackend> backend_;
   std::shared_ptr<ScratchFile> file_;
   int64_t offset_;
-  size_t checksum_ = 0;
+  uint64_t checksum_ = 0;
   c10::Storage on_host_;
   c10::Storage into_;
   std::atomic<bool> cancelled_ = false;
-  std::future<size_t> transfer_;
+  std::future<uint64_t> transfer_;
 };
 
 std::unique_ptr<OffloadedStorage> FolderBackend::send(const c10::Storage& storage) {
@@ -136,19 +167,21 @@ std::unique_ptr<OffloadedStorage> FolderBackend::send(const c10::Storage& storag
     }
     const int64_t offset = file->extend(bytes_of(storage));
     lock.unlock();
-    return std::make_unique<FileParcel>(shared_from_this(), std::move(file), offset, storage);
+    return std::make_unique<StorageInFile>(shared_from_this(), std::move(file), offset, storage);
   } catch (const std::system_error& error) {
-    note_failure(error.code().message());
+    note_failure(error.code().message(), bytes_of(storage));
     return nullptr;
   }
 }
 
 }  // namespace
 
-std::shared_ptr<OffloadBackend> open_folder_store(const std::string& folder) {
+std::shared_ptr<OffloadBackend> open_folder_backend(const std::string& folder) {
   try {
     std::filesystem::create_directories(folder);
-    const ScratchFile trial(folder);
+    TORCH_CHECK_VALUE(!ScratchFile(folder).is_in_memory(), "slimgrad: can't offload to \"", folder,
+                      "\": its file system (tmpfs or ramfs) keeps files in memory, so offloading would free none. Give "
+                      "a folder on a disk, such as \"/var/tmp\", or \"cpu\" for an accelerator's tensors.");
   } catch (const std::system_error& error) {
     const bool is_only_full = error.code() == std::errc::no_space_on_device;
     TORCH_CHECK_VALUE(is_only_full, "slimgrad: can't offload to \"", folder, "\": ", error.code().message(),

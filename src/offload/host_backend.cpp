@@ -5,9 +5,9 @@
 // still queued. Device memory has no such order, and is held until the copy's event has passed or is waited for.
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <slimgrad/bytes.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <unordered_map>
 
@@ -23,29 +23,28 @@ namespace {
 
 /// A device's copy stream, and the buffers that only it uses.
 struct CopyLane {
-  CopyLane(c10::Device device, int64_t most_bytes)
-      : stream(c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device)), pool(most_bytes) {}
+  CopyLane(c10::Device device, int64_t most_bytes) : stream(side_stream(device)), pool(most_bytes) {}
 
   c10::Stream stream;
   PinnedPool pool;
 };
 
-class HostParcel final : public OffloadedStorage {
+class StorageOnHost final : public OffloadedStorage {
  public:
-  HostParcel(std::shared_ptr<CopyLane> lane, std::vector<at::Tensor> buffers, const c10::Storage& storage)
+  StorageOnHost(std::shared_ptr<CopyLane> lane, std::vector<at::Tensor> buffers, const c10::Storage& storage)
       : lane_(std::move(lane)), buffers_(std::move(buffers)), copied_(storage.device_type()) {
     start_copying(storage, /*to_host=*/true);
   }
 
-  ~HostParcel() override {
+  ~StorageOnHost() override {
     try {
-      HostParcel::cancel_fetching();
+      StorageOnHost::cancel_fetching();
       lane_->pool.give_back(std::move(buffers_));
     } catch (...) {  // NOLINT(bugprone-empty-catch): the device is gone, as at exit
     }
   }
-  HostParcel(const HostParcel&) = delete;
-  HostParcel& operator=(const HostParcel&) = delete;
+  StorageOnHost(const StorageOnHost&) = delete;
+  StorageOnHost& operator=(const StorageOnHost&) = delete;
 
   bool is_sent() override { return copied_.query(); }
 
@@ -59,9 +58,7 @@ class HostParcel final : public OffloadedStorage {
   void finish_fetching() override {
     const c10::Stream stream = current_stream(on_device_.device());
     copied_.block(stream);
-    if (stream != asked_on_) {
-      c10::impl::VirtualGuardImpl(stream.device_type()).recordDataPtrOnStream(on_device_.data_ptr(), stream);
-    }
+    if (stream != asked_on_) record_use_on(on_device_, stream);
     on_device_ = {};
   }
 
@@ -113,12 +110,18 @@ class HostBackend final : public OffloadBackend {
   std::unique_ptr<OffloadedStorage> send(const c10::Storage& storage) override {
     std::shared_ptr<CopyLane> lane = lane_of(storage.device());
     std::vector<at::Tensor> buffers = lane->pool.take(bytes_of(storage));
-    if (!buffers.empty()) return std::make_unique<HostParcel>(std::move(lane), std::move(buffers), storage);
-    note_failure("the pool of " + format_bytes(most_bytes_) + " is used up (SLIMGRAD_PINNED_MEMORY sets its size)");
+    if (!buffers.empty()) return std::make_unique<StorageOnHost>(std::move(lane), std::move(buffers), storage);
+    note_failure("the pool of " + format_bytes(most_bytes_) + " is used up (SLIMGRAD_PINNED_MEMORY sets its size)",
+                 bytes_of(storage));
     return nullptr;
   }
 
  private:
+  bool has_room_for(int64_t bytes) override {
+    const std::scoped_lock lock(mutex_);
+    return std::ranges::all_of(lanes_, [&](const auto& lane) { return lane.second->pool.free_bytes() >= bytes; });
+  }
+
   std::shared_ptr<CopyLane> lane_of(c10::Device device) {
     const std::scoped_lock lock(mutex_);
     std::shared_ptr<CopyLane>& lane = lanes_[device];
@@ -134,7 +137,7 @@ class HostBackend final : public OffloadBackend {
 
 }  // namespace
 
-std::shared_ptr<OffloadBackend> open_host_store() {
+std::shared_ptr<OffloadBackend> open_host_backend() {
   return std::make_shared<HostBackend>();
 }
 

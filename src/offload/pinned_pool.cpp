@@ -51,4 +51,11 @@ void PinnedPool::give_back(std::vector<at::Tensor> buffers) {
   for (at::Tensor& buffer : buffers) idle_.emplace(buffer.numel(), std::move(buffer));
 }
 
+int64_t PinnedPool::free_bytes() {
+  const std::scoped_lock lock(mutex_);
+  int64_t bytes = most_bytes_ - pinned_bytes_;
+  for (const auto& [buffer_bytes, buffer] : idle_) bytes += buffer_bytes;
+  return bytes;
+}
+
 }  // namespace slimgrad::detail

@@ -18,6 +18,9 @@ class PinnedPool {
   std::vector<at::Tensor> take(int64_t bytes);
   void give_back(std::vector<at::Tensor> buffers);
 
+  /// The bytes of the idle buffers, and those by which the pool may still grow.
+  [[nodiscard]] int64_t free_bytes();
+
  private:
   at::Tensor take_one(int64_t bytes);
 

@@ -1,7 +1,9 @@
 #include "offload/scratch_file.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/resource.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -41,10 +43,24 @@ int64_t ScratchFile::extend(int64_t bytes) {
   if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && std::cmp_greater(size_bytes_ + bytes, limit.rlim_cur)) {
     throw_file_error(EFBIG);
   }
-  while (fallocate(descriptor_, 0, size_bytes_, bytes) != 0 && errno != EOPNOTSUPP) {
-    if (errno != EINTR) throw_file_error();
+  while (is_reserved_ && fallocate(descriptor_, 0, size_bytes_, bytes) != 0) {
+    if (errno != EINTR && errno != EOPNOTSUPP) throw_file_error();
+    is_reserved_ = errno != EOPNOTSUPP;
   }
   return std::exchange(size_bytes_, size_bytes_ + bytes);
+}
+
+bool ScratchFile::is_in_memory() const {
+  struct statfs system{};
+  return fstatfs(descriptor_, &system) == 0 && (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
+}
+
+void ScratchFile::confirm_writes() const {
+  if (is_reserved_) return;
+  // The kernel reports a lost write to one sync only, and it may be another thread's write. So the error is kept.
+  const std::scoped_lock lock(sync_mutex_);
+  if (sync_error_ == 0 && fdatasync(descriptor_) != 0) sync_error_ = errno;
+  if (sync_error_ != 0) throw_file_error(sync_error_);
 }
 
 void ScratchFile::write(int64_t offset, std::span<const char> bytes) const {

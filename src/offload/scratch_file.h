@@ -1,8 +1,10 @@
 // A file without a name.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <filesystem>
+#include <mutex>
 #include <span>
 
 namespace slimgrad::detail {
@@ -20,13 +22,22 @@ class ScratchFile {
   int64_t extend(int64_t bytes);
   [[nodiscard]] int64_t size_bytes() const { return size_bytes_; }
 
+  /// Whether the file system has no disk behind it.
+  [[nodiscard]] bool is_in_memory() const;
+
   void write(int64_t offset, std::span<const char> bytes) const;
+  /// Throws if earlier writes will fail to reach the disk. Where `extend` can't reserve blocks, as on NFS, a full disk
+  /// or quota shows only when the file is synced, so this waits for that.
+  void confirm_writes() const;
   /// False if the file ends too soon.
   [[nodiscard]] bool read(int64_t offset, std::span<char> bytes) const;
 
  private:
   int descriptor_;
   int64_t size_bytes_ = 0;
+  std::atomic<bool> is_reserved_ = true;
+  mutable std::mutex sync_mutex_;
+  mutable int sync_error_ = 0;
 };
 
 }  // namespace slimgrad::detail

@@ -22,6 +22,7 @@ ScopeState::ScopeState(const ScopeOptions& options) : options_(options) {
 
 plan::Offload ScopeState::offload_on(c10::Device device) const {
   if (!store_ || !store_->relieves(device)) return {};
+  store_->recheck_capacity();
   const double seconds_per_byte = transfer_seconds_per_byte(*store_, device);
   return {seconds_per_byte, store_->capacity_bytes()};
 }

@@ -39,6 +39,14 @@ c10::Stream current_stream(c10::Device device) {
   return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
 }
 
+c10::Stream side_stream(c10::Device device) {
+  return c10::impl::getDeviceGuardImpl(device.type())->getStreamFromGlobalPool(device);
+}
+
+void record_use_on(const c10::Storage& storage, c10::Stream stream) {
+  c10::impl::getDeviceGuardImpl(stream.device_type())->recordDataPtrOnStream(storage.data_ptr(), stream);
+}
+
 void order_after(c10::Stream earlier, c10::Stream later) {
   if (earlier == later) return;
   c10::Event event(earlier.device_type());

@@ -14,6 +14,12 @@ std::optional<c10::Device> requested_accelerator(c10::ArrayRef<c10::IValue> argu
 /// The CPU has just one.
 c10::Stream current_stream(c10::Device device);
 
+/// A stream from the accelerator's pool, for work that runs beside the current stream's.
+c10::Stream side_stream(c10::Device device);
+
+/// Keeps the allocator from reusing the memory of `storage` until `stream` is done with it.
+void record_use_on(const c10::Storage& storage, c10::Stream stream);
+
 /// What is queued on `later` from now on waits for what has been queued on `earlier`.
 void order_after(c10::Stream earlier, c10::Stream later);
 

@@ -18,6 +18,8 @@ from pathlib import Path
 import pytest
 import torch
 
+os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/var/tmp")  # /tmp may be in memory, where offloading is refused
+
 sys.path.insert(0, str(Path(__file__).parent))
 import backend
 

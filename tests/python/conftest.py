@@ -4,6 +4,7 @@ import signal
 import pytest
 import torch
 
+os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/var/tmp")  # /tmp may be in memory, where offloading is refused
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with Ctrl-C ignored
 

@@ -217,7 +217,7 @@ TEST(Scope, SurvivesAFailedAllocationAtEveryPointOfBackward) {
 }
 
 TEST(ScopeThreads, FilesAreWrittenAndReadBesideTheStep) {
-  const Scope scope({.offload = testing::TempDir(), .verify = true});
+  const Scope scope({.offload = "/var/tmp", .verify = true});
   detail::ScopeState::of(scope).evict_everything();
   expect_same_tensors(train_three_steps(nullptr).state, train_three_steps(&scope).state);
   EXPECT_GT(scope.stats().offloaded_bytes, 0);

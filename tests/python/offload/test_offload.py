@@ -248,3 +248,26 @@ def test_pickled_model_opens_where_its_folder_cannot_be(tmp_path):
 @pytest.mark.filterwarnings("ignore")
 def test_random_programs_are_exact(tmp_path, full):
     assert random_programs.first_failure(range(20_000, 22_000 if full else 20_150), offload=tmp_path) is None
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("mishap", ["full", "removed"])
+def test_folder_is_used_again_once_it_has_room(tmp_path, plain, mishap):
+    scope = slimgrad.Scope("12MiB", offload=tmp_path)
+    gradient_of_chain(scope)
+    with disk_of(2 * MIB if mishap == "full" else resource.RLIM_INFINITY):
+        if mishap == "removed":
+            tmp_path.rmdir()
+        for _ in range(2):
+            with contextlib.suppress(slimgrad.BudgetError):
+                gradient_of_chain(scope)
+    tmp_path.mkdir(exist_ok=True)
+    assert torch.equal(gradient_of_chain(scope), plain)
+    assert scope.stats().peak_bytes <= 12 * MIB
+
+
+def test_folder_in_memory_is_refused():
+    if " /dev/shm tmpfs " not in Path("/proc/mounts").read_text():
+        pytest.skip("/dev/shm is no tmpfs")
+    with pytest.raises(ValueError, match="keeps files in memory"):
+        slimgrad.Scope("min", offload="/dev/shm")
