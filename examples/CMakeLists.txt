@@ -1,18 +1,18 @@
-# One program for each folder that has a main.cpp.
-file(GLOB mains CONFIGURE_DEPENDS */main.cpp)
-foreach(main ${mains})
-  cmake_path(GET main PARENT_PATH folder)
-  cmake_path(GET folder FILENAME name)
-  file(GLOB sources CONFIGURE_DEPENDS "${folder}/*.cpp")
+# Builds the program in the folder `name`. Further arguments are the libraries that it needs.
+function(slimgrad_example name)
+  file(GLOB sources CONFIGURE_DEPENDS "${name}/*.cpp")
   add_executable(${name} ${sources})
   target_include_directories(${name} PRIVATE .)
-  target_link_libraries(${name} PRIVATE slimgrad::slimgrad)
+  target_link_libraries(${name} PRIVATE slimgrad::slimgrad ${ARGN})
   slimgrad_configure(${name})
-endforeach()
+endfunction()
 
-# Without zlib, the data set must be unpacked first.
+slimgrad_example(byte_gpt)  # `make demo` runs it, so it needs nothing but LibTorch
+
+find_package(CLI11 2 QUIET)
 find_package(ZLIB QUIET)
-if(ZLIB_FOUND)
-  target_link_libraries(fashion_resnet PRIVATE ZLIB::ZLIB)
-  set_source_files_properties(fashion_resnet/idx.cpp PROPERTIES COMPILE_DEFINITIONS HAVE_ZLIB SKIP_PRECOMPILE_HEADERS ON)
+if(CLI11_FOUND AND ZLIB_FOUND)
+  slimgrad_example(fashion_resnet CLI11::CLI11 ZLIB::ZLIB)
+else()
+  message(NOTICE "Skipping the example fashion_resnet, which needs CLI11 and zlib (libcli11-dev, zlib1g-dev).")
 endif()

@@ -1,16 +1,13 @@
 #include "idx.h"
 
+#include <zlib.h>
+
 #include <algorithm>
 #include <cerrno>
-#include <cstdio>
 #include <cstring>
 #include <memory>
 #include <stdexcept>
 #include <string>
-
-#ifdef HAVE_ZLIB
-#include <zlib.h>
-#endif
 
 namespace {
 
@@ -18,9 +15,10 @@ namespace {
   throw std::runtime_error(path.string() + " " + reason);
 }
 
+/// zlib unpacks a gzipped file, and reads any other as it is.
 class ByteReader {
  public:
-  explicit ByteReader(const std::filesystem::path& path) : path_(path), file_(open(path)) {
+  explicit ByteReader(const std::filesystem::path& path) : path_(path), file_(gzopen(path.c_str(), "rb"), gzclose) {
     if (!file_) reject(path, std::string("can't be opened: ") + std::strerror(errno) + ".");
   }
 
@@ -40,11 +38,6 @@ class ByteReader {
  private:
   static constexpr size_t kChunkBytes = size_t{1} << 20U;
 
-#ifdef HAVE_ZLIB
-  // zlib reads a file that isn't gzipped as it is.
-  using File = std::unique_ptr<gzFile_s, int (*)(gzFile)>;
-  static File open(const std::filesystem::path& path) { return {gzopen(path.c_str(), "rb"), gzclose}; }
-
   size_t read_chunk(uint8_t* out, size_t count) {
     const int got = gzread(file_.get(), out, static_cast<unsigned>(count));
     int error = Z_OK;
@@ -54,27 +47,14 @@ class ByteReader {
     if (got < 0 || error != Z_OK) reject(path_, "is damaged: it doesn't decompress. Fetch it again.");
     return static_cast<size_t>(got);
   }
-#else
-  using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
-  static File open(const std::filesystem::path& path) { return {std::fopen(path.c_str(), "rb"), std::fclose}; }
-
-  size_t read_chunk(uint8_t* out, size_t count) {
-    const size_t got = std::fread(out, 1, count, file_.get());
-    if (std::ferror(file_.get())) reject(path_, std::string("can't be read: ") + std::strerror(errno) + ".");
-    return got;
-  }
-#endif
 
   std::filesystem::path path_;
-  File file_;
+  std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
 };
 
 std::vector<int64_t> read_sizes(ByteReader& reader, const std::filesystem::path& path, size_t rank) {
   constexpr uint8_t kUnsignedBytes = 8;
   const auto header = reader.read(4 + 4 * rank);
-  if (header.size() >= 2 && header[0] == 0x1f && header[1] == 0x8b) {
-    reject(path, "is gzipped, and this build can't unpack it. Run gunzip on it, or build with zlib.");
-  }
   if (header.size() >= 4 && (header[0] != 0 || header[1] != 0 || header[2] != kUnsignedBytes)) {
     reject(path, "isn't an IDX file of bytes: it doesn't begin with 00 00 08. Check that it is Fashion-MNIST's.");
   }

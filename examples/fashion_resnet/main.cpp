@@ -4,17 +4,14 @@
 #include <torch/optim.h>
 #include <torch/serialize.h>
 
+#include <CLI/CLI.hpp>
 #include <algorithm>
-#include <charconv>
 #include <cstdio>
-#include <filesystem>
 #include <iostream>
+#include <limits>
 #include <sstream>
-#include <stdexcept>
 #include <string>
-#include <string_view>
 #include <tuple>
-#include <utility>
 #include <vector>
 
 #include "dataset.h"
@@ -23,38 +20,13 @@
 
 namespace {
 
-constexpr const char* kUsage =
-    "usage: fashion_resnet [FOLDER] [--epochs N]\n"
-    "FOLDER holds Fashion-MNIST's four IDX files, gzipped or not. The default is Debian's dataset-fashion-mnist.";
 constexpr int64_t kBatchSize = 128;
 constexpr double kPeakLearningRate = 0.005;
 
 struct Options {
-  std::filesystem::path folder = "/usr/share/datasets/fashion-mnist";
+  std::string folder = "/usr/share/datasets/fashion-mnist";
   int epochs = 3;
-  bool help = false;
 };
-
-Options parse_options(const std::vector<std::string_view>& arguments) {
-  Options options;
-  bool has_folder = false;
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (arguments[i] == "--help" || arguments[i] == "-h") {
-      options.help = true;
-    } else if (arguments[i] == "--epochs") {
-      const std::string_view text = ++i < arguments.size() ? arguments[i] : "";
-      const auto [end, error] = std::from_chars(text.begin(), text.end(), options.epochs);
-      if (error != std::errc() || end != text.end() || options.epochs < 1) {
-        throw std::runtime_error(c10::str("--epochs is '", text, "'. Give a whole number from 1 up."));
-      }
-    } else if (arguments[i].starts_with('-') || std::exchange(has_folder, true)) {
-      throw std::runtime_error(c10::str("unexpected argument '", arguments[i], "'.\n", kUsage));
-    } else {
-      options.folder = arguments[i];
-    }
-  }
-  return options;
-}
 
 using Model = slimgrad::AutoDeviceModule<ResNet>;
 
@@ -139,12 +111,13 @@ void run(const Options& options) {
 
 int main(int argc, char** argv) {
   try {
-    const Options options = parse_options({argv + 1, argv + argc});
-    if (options.help) {
-      std::puts(kUsage);
-    } else {
-      run(options);
-    }
+    Options options;
+    CLI::App app("Trains a small ResNet on Fashion-MNIST.");
+    app.option_defaults()->always_capture_default();
+    app.add_option("folder", options.folder, "The folder with the four IDX files, gzipped or not");
+    app.add_option("--epochs", options.epochs)->check(CLI::Range(1, std::numeric_limits<int>::max()));
+    CLI11_PARSE(app, argc, argv);
+    run(options);
     return 0;
   } catch (const std::exception& error) {
     std::cerr << "fashion_resnet: " << error.what() << '\n';

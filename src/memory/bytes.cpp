@@ -8,6 +8,8 @@
 #include <cmath>
 #include <optional>
 
+#include "torch/fmt.h"
+
 namespace slimgrad {
 namespace {
 
@@ -56,10 +58,7 @@ std::string format_bytes(int64_t bytes) {
   for (; std::abs(count) >= 1024; ++unit) count /= 1024;
   const int decimals = count == std::floor(count) || count >= 100 ? 0 : count >= 10 ? 1 : 2;
   const double scale = std::pow(10.0, decimals);
-  std::array<char, 32> digits{};
-  const auto written =
-      std::to_chars(digits.begin(), digits.end(), std::ceil(count * scale) / scale, std::chars_format::fixed, decimals);
-  return std::string(digits.begin(), written.ptr) + " " + kUnits[unit];
+  return fmt::format("{:.{}f} {}", std::ceil(count * scale) / scale, decimals, kUnits[unit]);
 }
 
 }  // namespace slimgrad

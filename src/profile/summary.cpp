@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <map>
 #include <ostream>
+
+#include "torch/fmt.h"
 
 namespace slimgrad {
 namespace detail {
@@ -48,9 +49,7 @@ TextTable totals_table(const Profile::Totals& totals, const std::string& heading
 }  // namespace
 
 std::string format_fixed(double number, int decimals) {
-  std::array<char, 48> digits{};
-  const auto written = std::to_chars(digits.begin(), digits.end(), number, std::chars_format::fixed, decimals);
-  return written.ec == std::errc() ? std::string(digits.begin(), written.ptr) : "inf";
+  return fmt::format("{:.{}f}", number, decimals);
 }
 
 std::string format_seconds(double seconds) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "torch/fmt.h"
+
 namespace slimgrad::detail {
 
 std::string format_table(const TextTable& lines, std::string_view alignment) {
@@ -13,8 +15,7 @@ std::string format_table(const TextTable& lines, std::string_view alignment) {
   for (const auto& line : lines) {
     if (&line != &lines.front()) text += '\n';
     for (size_t i = 0; i < line.size(); ++i) {
-      const std::string padding(widths[i] - line[i].size(), ' ');
-      text += (alignment[i] == 'r' ? padding + line[i] : line[i] + padding) + "  ";
+      text += fmt::format(fmt::runtime(alignment[i] == 'r' ? "{:>{}}  " : "{:<{}}  "), line[i], widths[i]);
     }
     text.erase(text.find_last_not_of(' ') + 1);
   }

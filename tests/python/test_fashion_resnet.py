@@ -14,7 +14,7 @@ PROGRAM = Path(os.environ.get("SLIMGRAD_BUILD_DIR", "build/release")) / "example
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 
 pytestmark = pytest.mark.skipif(
-    "SLIMGRAD_BUILD_DIR" not in os.environ and not PROGRAM.exists(), reason="SLIMGRAD_BUILD_DIR is not set"
+    "CI" not in os.environ and not PROGRAM.exists(), reason="the example isn't built: it needs CLI11 and zlib"
 )
 
 
@@ -45,10 +45,7 @@ def folder(tmp_path):
 
 
 def run(*arguments):
-    result = subprocess.run([PROGRAM, *arguments], capture_output=True, text=True, timeout=120, check=False)
-    if "build with zlib" in result.stderr:
-        pytest.skip("the example was built without zlib")
-    return result
+    return subprocess.run([PROGRAM, *arguments], capture_output=True, text=True, timeout=120, check=False)
 
 
 @pytest.mark.parametrize("gzipped", [False, True])
@@ -93,4 +90,4 @@ def test_a_wrong_file_is_named(folder, case):
 @pytest.mark.parametrize("arguments", [("--epochs", "0"), ("--fast",)])
 def test_a_wrong_argument_is_named(arguments):
     result = run(*arguments)
-    assert result.returncode == 1 and f"'{arguments[-1]}'" in result.stderr
+    assert result.returncode != 0 and arguments[0] in result.stderr
