@@ -81,7 +81,8 @@ struct Profile {
 std::ostream& operator<<(std::ostream& out, const Profile& profile);
 
 struct ProfileOptions {
-  /// Without these, what was live before the step isn't counted. The state of LibTorch's own optimisers is known.
+  /// Without these, what was live before the step isn't counted, and a trial run can't restore the optimiser's
+  /// step counts or the gradients that the step clears. The state of LibTorch's own optimisers is known.
   const torch::nn::Module* model = nullptr;
   const torch::optim::Optimizer* optimizer = nullptr;
   /// By default the model's, or else the current accelerator if it is in use, or else the CPU.
@@ -89,7 +90,7 @@ struct ProfileOptions {
 };
 
 /// Measures `step`, which runs forward and backward and may use scopes and an optimiser. It then calls it again, as a
-/// rehearsal to predict from: what that does to tensors, gradients and random state is undone.
+/// trial run to predict from: what that does to tensors, gradients and random state is undone.
 Profile profile(const std::function<void()>& step, const ProfileOptions& options = {});
 
 /// Zero where not even one sample fits.
@@ -101,8 +102,12 @@ struct LargestBatch {
 std::ostream& operator<<(std::ostream& out, const LargestBatch& batch);
 
 /// Predicts the largest batch that keeps the process within `limit_bytes`, which means what it does for a Scope.
-/// `make_step(size)` returns a step on a batch of that size. Only small ones are tried, as rehearsals.
+/// `make_step(size)` returns a step on a batch of that size. Only small ones are tried, as trial runs.
 LargestBatch largest_batch(const std::function<std::function<void()>(int64_t)>& make_step,
                            int64_t limit_bytes = kAutoLimit, std::optional<c10::Device> device = std::nullopt);
+
+/// The same, and the gradients and the optimiser's state of `options` end as they began.
+LargestBatch largest_batch(const std::function<std::function<void()>(int64_t)>& make_step, int64_t limit_bytes,
+                           const ProfileOptions& options);
 
 }  // namespace slimgrad

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from ._names import name_modules
 from ._native import _C
-from ._trial_run import instances_of, lazy_layers_refused, optimizers_put_back
 from ._scope import _to_bytes
+from ._trial_run import instances_of, lazy_layers_refused, optimizers_put_back
 
 Profile = _C.profile.Profile
 LargestBatch = _C.profile.LargestBatch
@@ -38,7 +38,7 @@ def profile(
 ) -> "_C.profile.Profile":
     """Measures `step()`, and returns a report that prints as a short table and has `save_html(path)`.
 
-    It then calls `step` again, as a rehearsal to predict from: what that does to tensors, gradients and PyTorch's
+    It then calls `step` again, as a trial run to predict from: what that does to tensors, gradients and PyTorch's
     random state is undone.
 
     Args:
@@ -57,13 +57,13 @@ def profile(
     models, optimizers = [] if model is None else [model], [] if optimizer is None else [optimizer]
     calls = 0
 
-    def measured_then_rehearsed() -> None:
+    def measured_then_tried() -> None:
         nonlocal calls
         calls += 1
         with optimizers_put_back() if calls > 1 else contextlib.nullcontext():
             step()
 
-    return _C.profile.profile(measured_then_rehearsed, _as_device(device), lambda: holdings_of(models, optimizers))
+    return _C.profile.profile(measured_then_tried, _as_device(device), lambda: holdings_of(models, optimizers))
 
 
 def largest_batch(

@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.amp import GradScaler
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 _T = TypeVar("_T")
 
 
-def instances_of(kind: type[_T]) -> list[_T]:
-    """All that are alive. It doesn't use `isinstance`, which wakes lazy proxies."""
+def instances_of(kind: type[_T] | tuple[type[_T], ...]) -> list[_T]:
+    """Every live instance. `isinstance` would read `__class__`, which makes a lazy proxy load its target."""
     return [candidate for candidate in gc.get_objects() if issubclass(type(candidate), kind)]
 
 
@@ -26,9 +28,13 @@ def _containers_in(data: Any) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def optimizers_put_back() -> Iterator[None]:
-    """Afterwards, each optimiser's state and groups hold the numbers and tensors that they held before."""
-    # One that is only half made or unpickled has neither yet.
-    roots = [vars(optimizer).get(name) for optimizer in instances_of(Optimizer) for name in ("state", "param_groups")]
+    """Afterwards, every optimiser, learning-rate scheduler and gradient scaler holds what it held before."""
+    roots: list[Any] = []
+    for owner in instances_of((Optimizer, LRScheduler, GradScaler)):
+        if isinstance(owner, Optimizer):  # one that is only half constructed or unpickled has neither attribute yet
+            roots += [vars(owner).get("state"), vars(owner).get("param_groups")]
+        else:
+            roots.append(vars(owner))
     before = [(container, container.copy()) for root in roots for container in _containers_in(root)]
     try:
         yield

@@ -6,6 +6,8 @@
 #include "memory/limit.h"
 #include "profile/forecast.h"
 #include "profile/growth.h"
+#include "profile/holdings.h"
+#include "profile/optimizer_snapshot.h"
 #include "profile/recording.h"
 #include "profile/trial_run.h"
 
@@ -37,8 +39,8 @@ class BatchSearch {
  public:
   BatchSearch(const MakeStep& make_step, std::optional<int64_t> limit_bytes, c10::Device device,
               c10::ArrayRef<at::Tensor> leaves)
-      : make_step_(make_step), limit_bytes_(limit_bytes), device_(device), rehearsal_(device) {
-    for (const at::Tensor& leaf : leaves) rehearsal_.remember_gradient(leaf);
+      : make_step_(make_step), limit_bytes_(limit_bytes), device_(device), trial_run_(device) {
+    for (const at::Tensor& leaf : leaves) trial_run_.remember_gradient(leaf);
   }
 
   LargestBatch run(IsFatal is_fatal) {
@@ -65,7 +67,7 @@ class BatchSearch {
   // The first run makes the gradients and the optimiser state that every later step begins with.
   void try_batch(int64_t batch) {
     std::function<void()> step;
-    rehearsal_.run([&] { step = make_step_(batch); });
+    trial_run_.run([&] { step = make_step_(batch); });
     TORCH_CHECK_VALUE(step, "slimgrad.largest_batch: make_step returned an empty function.");
     run_slim(step, batch);
     const auto [slim, saved_bytes] = run_slim(step, batch);
@@ -83,7 +85,7 @@ class BatchSearch {
 
   Trial sample(const std::function<void()>& step, int64_t batch) {
     Sampler sampler(device_, *meter_, {});
-    rehearsal_.run(step);
+    trial_run_.run(step);
     TORCH_CHECK_VALUE(sampler.has_seen_backward(),
                       "slimgrad.largest_batch: the step ran no backward. It must run both forward and backward.");
     return {batch, sampler.finish().samples};
@@ -129,7 +131,7 @@ class BatchSearch {
   std::optional<int64_t> limit_bytes_;
   c10::Device device_;
   PagePoolLease pool_;  // or the heap would keep what the trials freed, and seem to leave less room
-  TrialRun rehearsal_;
+  TrialRun trial_run_;
   std::unique_ptr<Meter> meter_ = Meter::start(device_);
   double capacity_bytes_ = 0;  // how high the meter may go
   std::vector<Trial> plain_trials_;
@@ -155,7 +157,15 @@ LargestBatch search_batch(const MakeStep& make_step, int64_t limit_bytes, std::o
 }  // namespace detail
 
 LargestBatch largest_batch(const detail::MakeStep& make_step, int64_t limit_bytes, std::optional<c10::Device> device) {
-  return detail::search_batch(make_step, limit_bytes, device, {}, detail::is_out_of_memory);
+  return largest_batch(make_step, limit_bytes, ProfileOptions{.device = device});
+}
+
+LargestBatch largest_batch(const detail::MakeStep& make_step, int64_t limit_bytes, const ProfileOptions& options) {
+  std::vector<at::Tensor> leaves = detail::holdings_of(options).weights;
+  const c10::Device device = detail::device_to_watch(options.device, leaves);
+  std::erase_if(leaves, [](const at::Tensor& weight) { return !weight.defined() || !weight.is_leaf(); });
+  const detail::OptimizerSnapshot snapshot(options.optimizer);
+  return detail::search_batch(make_step, limit_bytes, device, leaves, detail::is_out_of_memory);
 }
 
 std::ostream& operator<<(std::ostream& out, const LargestBatch& batch) {

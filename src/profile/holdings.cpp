@@ -45,6 +45,9 @@ Holdings holdings_of(const ProfileOptions& options) {
     std::ranges::copy(options.model->buffers(), std::back_inserter(holdings.weights));
   }
   if (options.optimizer != nullptr) {
+    for (const auto& group : options.optimizer->param_groups()) {
+      std::ranges::copy(group.params(), std::back_inserter(holdings.weights));
+    }
     for (const auto& [weight, state] : options.optimizer->state()) {
       std::ranges::copy(tensors_in(state.get()), std::back_inserter(holdings.optimizer_state));
     }

@@ -1,6 +1,7 @@
 #include "profile/profiler.h"
 
 #include "profile/forecast.h"
+#include "profile/optimizer_snapshot.h"
 #include "profile/trial_run.h"
 
 namespace slimgrad {
@@ -105,10 +106,13 @@ Profile profile_step(const std::function<void()>& step, std::optional<c10::Devic
   step();
   profiler.end_measuring(holdings());
 
-  TrialRun rehearsal(profiler.device());
-  for (const at::Tensor& leaf : profiler.trained_leaves()) rehearsal.adopt(leaf);
+  TrialRun trial(profiler.device());
+  for (const at::Tensor& leaf : profiler.trained_leaves()) trial.adopt(leaf);
+  for (const at::Tensor& weight : holdings().weights) {
+    if (weight.defined() && weight.is_leaf()) trial.remember_gradient(weight);  // the step may only clear it
+  }
   profiler.begin_recording();
-  rehearsal.run(step);
+  trial.run(step);
   profiler.end_recording();
   return profiler.result();
 }
@@ -117,7 +121,13 @@ Profile profile_step(const std::function<void()>& step, std::optional<c10::Devic
 
 Profile profile(const std::function<void()>& step, const ProfileOptions& options) {
   TORCH_CHECK_VALUE(step, "slimgrad::profile: the step is an empty function.");
-  return detail::profile_step(step, options.device, [&] { return detail::holdings_of(options); });
+  bool is_measured = false;
+  std::optional<detail::OptimizerSnapshot> snapshot;
+  const auto measured_then_tried = [&] {
+    if (std::exchange(is_measured, true)) snapshot.emplace(options.optimizer);
+    step();
+  };
+  return detail::profile_step(measured_then_tried, options.device, [&] { return detail::holdings_of(options); });
 }
 
 }  // namespace slimgrad

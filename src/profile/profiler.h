@@ -44,7 +44,7 @@ class Profiler {
   std::vector<FinishedStep> recorded_steps_;
 };
 
-/// Measures `step`, and records a rehearsal of it.
+/// Measures `step`, and records a trial run of it.
 Profile profile_step(const std::function<void()>& step, std::optional<c10::Device> device,
                      const std::function<Holdings()>& holdings);
 

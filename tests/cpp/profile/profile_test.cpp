@@ -59,6 +59,28 @@ TEST(Profile, SplitsThePeakAndTrainsOneStep) {
   EXPECT_THROW(report.save_html("/dev/null/page.html"), std::filesystem::filesystem_error);
 }
 
+TEST(Profile, TrialRunsLeaveStepCountsAndGradients) {
+  const auto train = [](bool profiled) {
+    ProfiledNet net;
+    torch::optim::Adam adam(net.layers->parameters());
+    const auto make_step = [&](int64_t batch) { return [&, batch] { net.train(batch, adam); }; };
+    const auto search = [&] {
+      largest_batch(make_step, detail::residence_on(at::kCPU).now_bytes + 100_MiB, {.optimizer = &adam});
+    };
+    if (profiled) {
+      search();
+      EXPECT_TRUE(adam.state().empty());
+      profile(make_step(4), {.optimizer = &adam});
+      search();
+    } else {
+      net.train(4, adam);
+    }
+    adam.step();
+    return net.weights();
+  };
+  EXPECT_TRUE(torch::equal(train(true), train(false)));
+}
+
 TEST(Profile, PredictsPeaksWithinFivePercent) {
   ProfiledNet net;
   const Profile report = profile([&] { net.loss(16).backward(); });

@@ -149,21 +149,21 @@ def with_state_in_python(model):
 
 @pytest.mark.parametrize("call", ["largest_batch", "profile"])
 @pytest.mark.parametrize("recipe", [stepped_in_backward, with_a_teacher, with_state_in_python])
-def test_a_rehearsal_leaves_no_trace_in_other_recipes(recipe, call):
-    def run(rehearsed):
+def test_a_trial_run_leaves_no_trace_in_other_recipes(recipe, call):
+    def run(tried):
         torch.manual_seed(0)
         model, x = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)), torch.randn(8, 64)
         step, state = recipe(model)
-        if rehearsed and call == "profile":
+        if tried and call == "profile":
             slimgrad.profile(lambda: step(x))
         else:
             step(x)
-        if rehearsed and call == "largest_batch":
+        if tried and call == "largest_batch":
             slimgrad.largest_batch(lambda size: lambda: step(torch.randn(size, 64)), limit_leaving(200))
         leaves = tree_leaves([model.state_dict(), state()])
         return [torch.as_tensor(leaf) for leaf in leaves if leaf is not None]
 
-    assert differences(run(rehearsed=False), run(rehearsed=True)) == []
+    assert differences(run(tried=False), run(tried=True)) == []
 
 
 def test_a_lazy_layer_is_refused_and_stays_whole():

@@ -239,3 +239,26 @@ def test_bad_arguments(tmp_path):
         slimgrad.profile(lambda: slimgrad.profile(step))
     with pytest.raises(FileNotFoundError, match="missing"):
         slimgrad.profile(step).save_html(tmp_path / "missing" / "page.html")
+
+
+def test_trial_run_leaves_schedulers_and_scalers():
+    def train(run):
+        torch.manual_seed(0)
+        model, schedulers = torch.nn.Linear(8, 8), torch.optim.lr_scheduler
+        optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cpu", growth_interval=2)
+        phases = [schedulers.LinearLR(optimizer), schedulers.CosineAnnealingLR(optimizer, 5)]
+        scheduler = schedulers.SequentialLR(optimizer, phases, [2])
+
+        def step():
+            optimizer.zero_grad()
+            scaler.scale(model(torch.randn(4, 8)).square().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scheduler.step()
+
+        run(step)
+        step()
+        step()
+        return model.weight.tolist(), scheduler.state_dict(), scaler.state_dict()
+
+    assert train(slimgrad.profile) == train(lambda step: step())
