@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
 
+#include <atomic>
 #include <concepts>
 #include <functional>
 #include <iterator>
@@ -15,6 +16,9 @@
 
 namespace slimgrad {
 namespace detail {
+
+/// The mode that an iteration has last set, on any module.
+inline std::atomic<bool> latest_iteration_trains = true;
 
 template <bool kTraining, typename Module, typename Sample, typename Result>
 class StepBase : public Producer {
@@ -95,14 +99,22 @@ class Iteration : public Producer {
   using Result = std::invoke_result_t<StepType&, Module&, decltype(*std::declval<Position&>())>;
   static constexpr bool kStepHasBranches = std::derived_from<std::remove_cvref_t<StepType>, Producer>;
 
-  void start() {
+  void set_mode() {
     module_->train(kTraining);
+    latest_iteration_trains = kTraining;
+  }
+
+  void start() {
+    set_mode();
     if constexpr (kStepHasBranches) step_.reset_branches();
     reset_branches();
   }
 
   template <typename Sample>
   Result run(Sample&& sample) {
+    // A validation in mid-epoch has switched the module or a part of it. Setting the mode at every step would undo the
+    // program's own choices, such as a batch norm that it has frozen.
+    if (latest_iteration_trains != kTraining || module_->is_training() != kTraining) set_mode();
     const c10::AutoGradMode grad_mode(kTraining);
     Result result = step_(module_, std::forward<Sample>(sample));
     feed_branches(result);

@@ -9,6 +9,7 @@ namespace slimgrad::python {
 namespace py = pybind11;
 
 void install_hook_stack();
+void bind_block(py::module_& parent);
 void bind_functional(py::module_& parent);
 void install_module_finder(py::module_& module);
 void bind_scope(py::module_& parent);

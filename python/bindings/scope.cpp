@@ -1,5 +1,7 @@
 #include <slimgrad/scope.h>
 
+#include <thread>
+
 #include "bindings.h"
 #include "scope/state.h"
 #include "scope/step.h"
@@ -26,6 +28,57 @@ ScopeStats stats_from(const py::tuple& fields) {
   return {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8), fields[9].cast<double>()};
 }
 
+/// One `with scope:` block. The GIL guards the list of those that are open.
+class Entered {
+ public:
+  Entered(const Scope& native, const py::object& wrapper) : scope(wrapper), guard_(enter(native)) {
+    open().push_back(this);
+  }
+  Entered(const Entered&) = delete;
+
+  // Python may destroy this anywhere, where nothing may be thrown.
+  ~Entered() noexcept {
+    std::erase(open(), this);
+    guard_.abandon();
+  }
+
+  void close(bool has_failed) {
+    std::erase(open(), this);
+    try {
+      const py::gil_scoped_release no_gil;
+      has_failed ? guard_.abandon() : guard_.leave();
+    } catch (const BudgetError&) {
+      for (const auto& [key, callback] : on_refusal) callback();
+      throw;
+    }
+  }
+
+  /// The outermost comes first.
+  static std::vector<Entered*> on_this_thread() {
+    std::vector<Entered*> found = open();
+    std::erase_if(found, [](const Entered* entered) { return entered->thread_ != std::this_thread::get_id(); });
+    return found;
+  }
+
+  py::weakref scope;
+  /// Functions to call if the block ends in BudgetError, under keys of the caller's choice.
+  py::dict on_refusal;
+
+ private:
+  static Scope::Guard enter(const Scope& native) {
+    const py::gil_scoped_release no_gil;
+    return native.enter();
+  }
+
+  static std::vector<Entered*>& open() {
+    static auto* const blocks = new std::vector<Entered*>;  // Python may outlive static objects
+    return *blocks;
+  }
+
+  Scope::Guard guard_;
+  std::thread::id thread_ = std::this_thread::get_id();
+};
+
 }  // namespace
 
 void bind_scope(py::module_& parent) {
@@ -45,7 +98,9 @@ void bind_scope(py::module_& parent) {
       std::rethrow_exception(std::move(error));
     } catch (const BudgetError& budget_error) {
       const py::object type = py::module_::import("slimgrad").attr("BudgetError");
-      py::set_error(type, type(budget_error.what(), budget_error.needed_bytes));
+      // Lightning's finder goes by these words, and not by the exception's class.
+      const std::string hint = " Batch-size finders treat this like \"CUDA out of memory\".";
+      py::set_error(type, type(budget_error.what() + hint, budget_error.needed_bytes));
     }
   });
 
@@ -64,24 +119,18 @@ void bind_scope(py::module_& parent) {
       .def("__repr__", as_text)
       .def(py::pickle(&fields_of, &stats_from));  // to gather them from several ranks
 
-  // Python may destroy a guard anywhere, where nothing may be thrown.
-  struct Entered {
-    explicit Entered(const Scope& scope) : guard(scope.enter()) {}
-    Entered(const Entered&) = delete;
-    ~Entered() noexcept { guard.abandon(); }
-    Scope::Guard guard;
-  };
   py::class_<Entered>(module, "Entered")
-      .def(
-          "leave", [](Entered& entered) { entered.guard.leave(); }, NoGil())
-      .def("abandon", [](Entered& entered) { entered.guard.abandon(); }, NoGil());
+      .def_readonly("scope", &Entered::scope)
+      .def_readonly("on_refusal", &Entered::on_refusal)
+      .def("close", &Entered::close);
+  module.def("entered_on_this_thread", &Entered::on_this_thread, py::return_value_policy::reference);
 
   py::class_<Scope>(module, "Scope")
       .def(py::init([](std::optional<int64_t> budget_bytes, std::optional<int64_t> limit_bytes,
                        std::optional<std::string> offload,
                        bool verify) { return Scope({budget_bytes, limit_bytes, std::move(offload), verify}); }))
-      .def(
-          "enter", [](const Scope& scope) { return std::make_unique<Entered>(scope); }, NoGil())
+      .def("enter",
+           [](const Scope& scope, const py::object& wrapper) { return std::make_unique<Entered>(scope, wrapper); })
       .def("stats", &Scope::stats, NoGil())
       .def("explain", &Scope::explain, NoGil())
       .def("evict_everything", [](const Scope& scope) { detail::ScopeState::of(scope).evict_everything(); });
@@ -89,7 +138,9 @@ void bind_scope(py::module_& parent) {
   struct Pause {
     std::optional<Paused> guard{std::in_place};
   };
-  py::class_<Pause>(module, "Pause").def(py::init()).def("end", [](Pause& pause) { pause.guard.reset(); });
+  py::class_<Pause>(module, "Pause").def(py::init()).def("close", [](Pause& pause, bool /*has_failed*/) {
+    pause.guard.reset();
+  });
 
   detail::Step::device_warning_handler = new WarnInPython;
   install_module_finder(module);

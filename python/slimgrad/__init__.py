@@ -3,7 +3,7 @@
 from . import _native  # noqa: F401  (first: it checks the build)
 
 # isort: split
-from . import accumulators, callbacks, device, iterations, nn, steps
+from . import _overrides, accumulators, callbacks, device, iterations, nn, steps  # noqa: F401
 from ._C.checkpoint import CheckpointConfig, CheckpointStats, CheckpointStrategy
 from ._checkpointed_layer import CheckpointedLayer, CheckpointedSequential
 from ._checkpointing import checkpoint, checkpoint_sequential, is_recomputing

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ._C.checkpoint import CheckpointConfig, CheckpointStats, LayerState, check_layer_index
+from ._checks import check_integer, checked_layers
 from ._rerun import Rerunnable, uncompiled
 
 
@@ -26,10 +27,11 @@ class CheckpointedLayer(nn.Module):
             raise TypeError(
                 f"slimgrad.CheckpointedLayer: forward_fn is a {type(forward_fn).__name__}. Pass a function or a module."
             )
+        check_integer("CheckpointedLayer", "layer_idx", layer_idx)
         check_layer_index(layer_idx)
         self.forward_fn = forward_fn
         self.layer_idx = layer_idx
-        self.config = CheckpointConfig() if config is None else config
+        self.config = _checked_config("CheckpointedLayer", config)
         self._state = LayerState()
 
     @uncompiled
@@ -71,8 +73,8 @@ class CheckpointedSequential(nn.Module):
         self, layers: Iterable[Callable[[Tensor], Tensor]] = (), config: CheckpointConfig | None = None
     ) -> None:
         super().__init__()
-        self.config = CheckpointConfig() if config is None else config
-        for layer in layers:
+        self.config = _checked_config("CheckpointedSequential", config)
+        for layer in checked_layers("CheckpointedSequential", layers):
             self.append(layer)
 
     def append(self, layer: Callable[[Tensor], Tensor]) -> None:
@@ -116,3 +118,9 @@ class CheckpointedSequential(nn.Module):
 def _check_tensor(method: str, name: str, value: Any) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"slimgrad.CheckpointedLayer.{method}: {name} is a {type(value).__name__}. Pass one tensor.")
+
+
+def _checked_config(call: str, config: CheckpointConfig | None) -> CheckpointConfig:
+    if not isinstance(config, CheckpointConfig | None):
+        raise TypeError(f"slimgrad.{call}: config is {config!r}. Pass a CheckpointConfig, or None.")
+    return CheckpointConfig() if config is None else config

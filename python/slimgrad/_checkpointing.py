@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import _C
+from ._checks import check_integer, checked_layers
 from ._containers import map_tensors
 from ._rerun import Rerunnable, put_tensors, take_tensors, uncompiled
 
@@ -46,7 +47,8 @@ def checkpoint_sequential(layers: Iterable[Callable[[Any], Any]], segments: int,
 
     Given an `input`, as PyTorch's function of this name is, it returns that function's result.
     """
-    chain = _Segmented(tuple(layers), segments)
+    check_integer("checkpoint_sequential", "segments", segments)
+    chain = _Segmented(checked_layers("checkpoint_sequential", layers), segments)
     return chain if input is None else chain(input)
 
 

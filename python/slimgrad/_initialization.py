@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -26,29 +25,19 @@ _THEIR_WORK = (
 )  # fmt: skip
 
 
-class _Guards(threading.local):
-    def __init__(self) -> None:
-        self.stack: list[_C.modules.SkipInit] = []
-
-
-_guards = _Guards()
-
-
-class skip_init(TorchFunctionMode, contextlib.ContextDecorator):
+class skip_init(_C.Block, TorchFunctionMode, contextlib.ContextDecorator):
     """A context in which constructors leave their weights uninitialised. It is per thread, and nests.
 
     It skips in-place fills of leaves that require a gradient, and every `torch.nn.init` function on a parameter.
     Factories, buffers, tied weights and `load_state_dict` are as usual.
     """
 
-    def __enter__(self) -> "skip_init":
-        super().__enter__()
-        _guards.stack.append(_C.modules.SkipInit())
-        return self
+    def __init__(self, *unexpected: object) -> None:
+        if unexpected:  # as `torch.nn.utils.skip_init` is called
+            raise TypeError("slimgrad.skip_init takes no arguments. Build the module inside `with skip_init():`.")
 
-    def __exit__(self, *exception: Any) -> None:
-        _guards.stack.pop().close()
-        super().__exit__(*exception)
+    def _open(self) -> "_C.modules.SkipInit":
+        return _C.modules.SkipInit(self)
 
     # See Note [Skipping torch.nn.init whole].
     def __torch_function__(

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
+from ._checks import check_module
 from ._containers import map_arguments
 from ._devices import DeviceLike, existing_device
 
 
 def get_module_device(module: torch.nn.Module) -> torch.device | None:
     """The first device among the module's parameters, then its buffers; `None` if it has neither."""
+    check_module("get_module_device", module)
     for tensor in _parameters_then_buffers(module):
         return tensor.device
     return None
@@ -18,6 +20,7 @@ def get_module_device(module: torch.nn.Module) -> torch.device | None:
 
 def get_module_dtype(module: torch.nn.Module) -> torch.dtype | None:
     """The first floating-point type among the module's parameters, then its buffers; `None` if there is none."""
+    check_module("get_module_dtype", module)
     for tensor in _parameters_then_buffers(module):
         if tensor.is_floating_point():
             return tensor.dtype
@@ -34,8 +37,7 @@ class AutoDeviceModule(torch.nn.Module):
 
     def __init__(self, module: torch.nn.Module, device: DeviceLike) -> None:
         super().__init__()
-        if not isinstance(module, torch.nn.Module):
-            raise TypeError(f"slimgrad.AutoDeviceModule: got a {type(module).__name__}. Pass a torch.nn.Module.")
+        check_module("AutoDeviceModule", module)
         self.module = module
         self.set_device(device)
 

@@ -1,6 +1,7 @@
 """Which module is running, and the name by which `explain` and `BudgetError` refer to it."""
 
 import weakref
+from collections.abc import Iterator
 from types import FrameType
 
 from torch import nn
@@ -21,9 +22,21 @@ def _forget(key: int) -> None:
     _whole_names.pop(key, None)
 
 
+def modules_under(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_modules`, which fails on a module that can't be hashed or that is still being unpickled."""
+    seen, stack = set(), [(prefix, root)]
+    while stack:
+        name, module = stack.pop()
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            yield name, module
+            children = list(vars(module).get("_modules", {}).items())
+            stack += [(f"{name}.{key}" if name else key, child) for key, child in reversed(children)]
+
+
 def name_modules(root: nn.Module, prefix: str = "") -> None:
     """Names the modules under `root` as its `named_modules` does."""
-    for name, module in root.named_modules(prefix=prefix):
+    for name, module in modules_under(root, prefix):
         key = id(module)
         if prefix.startswith(".") and module is not root:
             name = name[name.rindex(".") :]
@@ -32,6 +45,13 @@ def name_modules(root: nn.Module, prefix: str = "") -> None:
             _whole_names.pop(key, None)
         else:
             _whole_names[key] = name
+
+
+def name_new_child(parent: nn.Module, name: str, child: nn.Module) -> None:
+    """Names a module that is added to a model whose modules have been named."""
+    if id(parent) in _names and id(child) not in _names:
+        outer = _names[id(parent)][1]
+        name_modules(child, f".{name}" if outer.startswith(".") else f"{outer}.{name}".lstrip("."))
 
 
 def _call_frame(frame: FrameType | None) -> FrameType | None:
@@ -57,9 +77,7 @@ def _path_in(frame: FrameType) -> str:
         name_modules(module)
         return ""
     place = _path_in(outer)
-    if id(module) not in _names and not _names[id(outer.f_locals["self"])][1].startswith("."):  # added since
-        name_modules(outer.f_locals["self"], place)
-    if id(module) not in _names:  # not registered at all, and maybe shared
+    if id(module) not in _names:  # in no model, and maybe shared
         name_modules(module, f".{type(module).__name__}")
     name = _names[id(module)][1]
     return (place + name).lstrip(".") if name.startswith(".") else name

@@ -1,8 +1,9 @@
 """Running a function in a higher precision than its arguments have."""
 
 import functools
+import inspect
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
@@ -25,24 +26,34 @@ def promote_dtype(f: Callable[_P, _R], min_dtype: torch.dtype = torch.float32) -
             f"slimgrad.promote_dtype: min_dtype is {min_dtype!r}. Pass a floating-point type, such as torch.float32."
         )
 
-    @functools.wraps(f, updated=() if isinstance(f, torch.nn.Module) else functools.WRAPPER_UPDATES)
-    def promoted(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        dtypes = []
+    # Unlike a closure, a partial is copied and pickled with what it holds, which may be a module or a module's method.
+    promoted = functools.partial(_call_promoted, f, min_dtype)
+    if not inspect.isfunction(inspect.unwrap(f, stop=inspect.ismethod)):
+        return cast(Callable[_P, _R], functools.update_wrapper(promoted, f, updated=()))
 
-        def raise_argument(tensor: torch.Tensor) -> torch.Tensor:
-            if not tensor.is_floating_point():
-                return tensor
-            dtypes.append(tensor.dtype)
-            return tensor.to(_common_type(tensor.dtype, min_dtype))
+    @functools.wraps(f)
+    def function(*args: _P.args, **kwargs: _P.kwargs) -> _R:  # which can also be a method
+        return cast(_R, promoted(*args, **kwargs))
 
-        args, kwargs = map_arguments(raise_argument, args, kwargs)
-        result = f(*args, **kwargs)
-        if not dtypes:
-            return result
-        common = functools.reduce(_common_type, dtypes)
-        return cast(_R, map_tensors(lambda tensor: tensor.to(common) if tensor.is_floating_point() else tensor, result))
+    return function
 
-    return promoted
+
+def _call_promoted(f: Callable[..., Any], min_dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
+    """Pickles refer to this by name."""
+    dtypes = []
+
+    def raise_argument(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        dtypes.append(tensor.dtype)
+        return tensor.to(_common_type(tensor.dtype, min_dtype))
+
+    args, kwargs = map_arguments(raise_argument, args, kwargs)
+    result = f(*args, **kwargs)
+    if not dtypes:
+        return result
+    common = functools.reduce(_common_type, dtypes)
+    return map_tensors(lambda tensor: tensor.to(common) if tensor.is_floating_point() else tensor, result)
 
 
 def _common_type(a: torch.dtype, b: torch.dtype) -> torch.dtype:

@@ -4,20 +4,23 @@ import contextlib
 import numbers
 import os
 import re
-import threading
 import warnings
-from collections.abc import Iterator
-from types import TracebackType
 from typing import Any, TypeVar
 
 import torch
 
-from . import _higher_order, _names  # noqa: F401  (each sets itself up on import)
+from . import _ranks
+from ._checks import check_flags
 from ._native import _C
 
 Size = int | str | None
 OffloadTarget = str | os.PathLike[str] | None
 ScopeStats = _C.scope.ScopeStats
+# As `offload`, these are more likely meant as a device or a switch than as the name of a new folder.
+_NOT_A_FOLDER = (
+    r"((cpu|cuda|gpu|xpu|mps|npu|hpu|xla|meta)\s*(:.*)?|\d+"
+    r"|none|null|true|false|yes|no|on|off|auto|disk|nvme|ssd|host|ram|memory)?"
+)
 _TensorT = TypeVar("_TensorT", bound=torch.Tensor)
 
 
@@ -52,9 +55,15 @@ def _to_place(offload: object) -> bytes | None:
         return b"cpu"
     if isinstance(offload, os.PathLike):
         return os.fsencode(os.path.abspath(offload))  # even one that is called cpu
-    if isinstance(offload, str) and not re.fullmatch(r"(cuda|gpu|xpu|mps)(:\d+)?", offload):
-        return b"cpu" if offload.strip().lower() == "cpu" else os.fsencode(os.path.expanduser(offload))
-    raise ValueError(f'slimgrad: offload={offload!r} is no place to offload to. Give "cpu", a folder, or None.')
+    if isinstance(offload, str):
+        word = offload.strip().lower()
+        if word == "cpu":
+            return b"cpu"
+        if not re.fullmatch(_NOT_A_FOLDER, word) and "\0" not in word:
+            return os.fsencode(os.path.expanduser(offload))
+    raise ValueError(
+        f'slimgrad: offload={offload!r} is no place to offload to. Give "cpu", None, or a folder such as "./offload".'
+    )
 
 
 def _load_scope(budget: Size, limit: Size, offload: OffloadTarget, verify: bool) -> "Scope":
@@ -66,7 +75,7 @@ def _load_scope(budget: Size, limit: Size, offload: OffloadTarget, verify: bool)
         return Scope(budget, limit, None, verify)
 
 
-class Scope:
+class Scope(_C.Block):
     """Keeps each step within a budget by dropping, packing, recomputing or offloading what `with scope:` saves.
 
     It learns from one step for the next, so keep it for the whole run. Backward may run inside the block or after it.
@@ -91,6 +100,7 @@ class Scope:
     ) -> None:
         if budget is not None and limit is not None:
             raise ValueError(f"slimgrad: give a budget or a limit, not both (budget={budget!r}, limit={limit!r}).")
+        check_flags("Scope", verify=verify)
         self._arguments = budget, limit, offload, verify
         self._native = _C.scope.Scope(
             _to_bytes("budget", budget, "min", _C.scope.MIN_BUDGET),
@@ -98,27 +108,22 @@ class Scope:
             _to_place(offload),
             bool(verify),
         )
-        self._thread = threading.local()
 
-    def __enter__(self) -> "Scope":
-        # A compiled graph decides for itself what to save.
-        if not torch.compiler.is_compiling():
-            vars(self._thread).setdefault("entered", []).append(self._native.enter())
-        return self
+    def _open(self) -> "_C.scope.Entered | None":
+        if torch.compiler.is_compiling():  # see _compiling.py
+            return None
+        entered = self._native.enter(self)
+        _ranks.note_scope(entered)
+        return entered
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        if torch.compiler.is_compiling():
-            return
-        if kind is None:
-            self._thread.entered.pop().leave()
-        else:
-            self._thread.entered.pop().abandon()
+    @property
+    def _can_refuse(self) -> bool:
+        budget, limit, _, _ = self._arguments
+        return limit is not None or _to_bytes("budget", budget, "min", 0) not in (None, 0)
 
     def stats(self, worst: bool = False) -> "_C.scope.ScopeStats":
         """Of the last step, or with `worst`, of the one with the highest peak. It prints as a small table."""
-        return self._native.stats(worst)
+        return self._native.stats(bool(worst))
 
     def explain(self) -> str:
         """A table of the last step's saved tensors: where each came from, its size, what was done with it and why."""
@@ -147,11 +152,24 @@ def empty_cache() -> None:
     _C.scope.empty_cache()
 
 
-@contextlib.contextmanager
-def paused() -> Iterator[None]:
+class _Paused(_C.Block, contextlib.ContextDecorator):
+    def _open(self) -> "_C.scope.Pause | None":
+        return None if torch.compiler.is_compiling() else _C.scope.Pause()
+
+
+def paused() -> _Paused:
     """Runs this thread's operators as in plain PyTorch. Their memory still counts against the budget."""
-    pause = _C.scope.Pause()
-    try:
-        yield
-    finally:
-        pause.end()
+    return _Paused()
+
+
+def restore_buffer_on_refusal(module: torch.nn.Module, name: str) -> None:
+    """Call it before `module.name = ...`. The library undoes writes to tensors, but can't see an assignment.
+
+    A buffer that is `None` or outside the state dict is left as forward made it. It is usually a cache, with a length
+    or a flag in a plain attribute that would no longer match.
+    """
+    entered = _C.scope.entered_on_this_thread()
+    old = module._buffers.get(name)
+    if entered and old is not None and name not in module._non_persistent_buffers_set:
+        buffers = module._buffers
+        entered[0].on_refusal.setdefault((id(buffers), name), lambda: buffers.update({name: old}))

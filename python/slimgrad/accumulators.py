@@ -70,12 +70,18 @@ class Mean(Accumulator):
 
 
 def _term(call: str, data: Any) -> Any:
-    if data is None or isinstance(data, (tuple, list, Mapping, str)):
+    if not hasattr(data, "__radd__") or isinstance(data, (tuple, list, Mapping, str)):
         raise TypeError(f"{call}: can't add up a {type(data).__name__}. Pick one tensor or number first, with Select.")
-    if not isinstance(data, torch.Tensor):
-        return data
     # A running sum of bfloat16 ones stalls at 256, and one of bytes wraps there.
-    term = data.detach()
-    if term.is_floating_point():
-        return term.float() if term.element_size() < 4 else term
-    return term if term.is_complex() else term.long()
+    if isinstance(data, torch.Tensor):
+        term = data.detach()
+        if term.is_floating_point():
+            return term.float() if term.element_size() < 4 else term
+        if term.is_complex():
+            return term.to(torch.complex64) if term.element_size() < 8 else term
+        return term.long()
+    dtype: Any = getattr(data, "dtype", None)
+    kind = getattr(dtype, "kind", None)  # of NumPy's numbers and arrays
+    if kind in ("b", "i", "u") and dtype.itemsize < 8:
+        return data.astype("int64")
+    return data.astype("float32") if kind in ("f", "V") and dtype.itemsize < 4 else data

@@ -19,6 +19,7 @@ c10::ArrayRef<c10::IValue> sequence_items(const c10::IValue& sequence) {
 // A running sum of bfloat16 ones stalls at 256, and one of bytes wraps there.
 at::Tensor widened_for_sum(const at::Tensor& tensor) {
   if (c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true)) return tensor.to(at::kLong);
+  if (tensor.scalar_type() == at::kComplexHalf) return tensor.to(at::kComplexFloat);
   return tensor.is_floating_point() && tensor.element_size() < 4 ? tensor.to(at::kFloat) : tensor;
 }
 

@@ -1,6 +1,8 @@
 """A small network whose memory is mostly activations, and a comparison of whole runs under every kind of budget."""
 
 import dataclasses
+import runpy
+from pathlib import Path
 
 import torch
 from exactness import differences
@@ -54,6 +56,13 @@ def slimmed(model, mode):
     if mode == "everything":
         slimgrad.scope_of(model)._native.evict_everything()
     return model
+
+
+def documented(snippet, function):
+    """A function that a code block of the docs defines."""
+    tool, names = runpy.run_path(str(Path(__file__).parents[2] / "tools/doc_snippets.py")), {}
+    exec(tool["snippets"]("python")[snippet], names)
+    return names[function]
 
 
 @dataclasses.dataclass

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from .._names import modules_under
 from .._scope import Scope
 
 
@@ -18,7 +19,8 @@ def _builds_graph(module: nn.Module, arguments: object) -> bool:
     """Image transforms are modules too, and a checkpoint calls its module again in backward."""
     if not torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1:
         return False
-    leaves = itertools.chain(module.parameters(), tree_leaves(arguments))
+    weights = (weight for _, each in modules_under(module) for weight in each._parameters.values())
+    leaves = itertools.chain(weights, tree_leaves(arguments))
     return any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves)
 
 

@@ -5,9 +5,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from .._checks import check_flags, check_module
 from . import _layers
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
+_LAZY_LAYERS = [layer for name, layer in vars(torch.nn).items() if name.startswith("Lazy")]
 
 
 def convert_to_memory_saving(
@@ -26,14 +28,19 @@ def convert_to_memory_saving(
     """A copy of `model` whose layers keep less for backward. It has its own buffers.
 
     A convolution's flag covers the transposed one too, and `batchnorm2d` and `maxpool2d` cover every dimension.
-    Subclasses of PyTorch's layers stay as they are, since they may compute something else.
+    Subclasses of PyTorch's layers stay as they are, since they may compute something else. A lazy layer is
+    converted by its first forward.
 
     Args:
         verbose: Print the name of each layer that is replaced.
         clone_params: Give the copy parameters of its own. Otherwise the two models share them, and their gradients.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"slimgrad.convert_to_memory_saving: got a {type(model).__name__}. Pass a torch.nn.Module.")
+    check_module("convert_to_memory_saving", model)
+    check_flags(
+        "convert_to_memory_saving",
+        conv1d=conv1d, conv2d=conv2d, conv3d=conv3d, batchnorm2d=batchnorm2d, relu=relu, maxpool2d=maxpool2d,
+        dropout=dropout, verbose=verbose, clone_params=clone_params,
+    )  # fmt: skip
     choices: list[tuple[bool, list[type[torch.nn.Module]]]] = [
         (conv1d, [_layers.Conv1d, _layers.ConvTranspose1d]),
         (conv2d, [_layers.Conv2d, _layers.ConvTranspose2d]),
@@ -49,16 +56,25 @@ def convert_to_memory_saving(
     for name, layer in converted.named_modules():
         if type(layer) in replacements:
             layer.__class__ = replacements[type(layer)]
-            if verbose:
-                print(f"replaced {name or 'the model'}")
+        elif type(layer) in _LAZY_LAYERS and layer.cls_to_become in replacements:
+            vars(layer)["cls_to_become"] = replacements[layer.cls_to_become]
+        else:
+            continue
+        if verbose:
+            print(f"replaced {name or 'the model'}")
     return converted
 
 
 def _copy_model(model: _Model, clone_params: bool) -> _Model:
     copied: dict[int, Any] = {} if clone_params else {id(parameter): parameter for parameter in model.parameters()}
-    # `deepcopy` refuses a tensor that has a graph, such as the weight that `weight_norm` computes at each call.
     for layer in model.modules():
         for value in (*vars(layer).values(), *layer.buffers(recurse=False)):
-            if isinstance(value, torch.Tensor) and not value.is_leaf:
+            # `deepcopy` refuses a buffer that isn't initialised, and a tensor that has a graph, such as the weight
+            # that `weight_norm` computes at each call.
+            if isinstance(value, torch.nn.UninitializedBuffer):
+                copied[id(value)] = type(value)(device=value.data.device, dtype=value.data.dtype)  # type: ignore[call-arg]
+                for parameter in layer.parameters(recurse=False):  # a lazy norm initialises all its tensors or fails
+                    copied.pop(id(parameter), None)
+            elif isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value) and not value.is_leaf:
                 copied[id(value)] = value.detach().clone()
     return copy.deepcopy(model, copied)

@@ -25,8 +25,8 @@ def _converter(plain: type[torch.nn.Module]) -> Any:
                 f"slimgrad.nn.{cls.__name__}: can't convert a {type(layer).__name__}. Pass a torch.nn.{plain.__name__}."
             )
         converted = cls.__new__(cls)
-        for name, value in layer.__getstate__().items():
-            vars(converted)[name] = copy.copy(value) if isinstance(value, (dict, set)) else value
+        state = layer.__getstate__()
+        converted.__setstate__(state | {name: copy.copy(v) for name, v in state.items() if isinstance(v, (dict, set))})
         return converted
 
     return classmethod(from_nn)

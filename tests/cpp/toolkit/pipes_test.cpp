@@ -85,6 +85,17 @@ TEST(Pipes, AnIterationYieldsResultsAndLogsOnceAPass) {
   EXPECT_FALSE(model->weight.grad().defined());
 }
 
+TEST(Pipes, TrainingResumesInTrainingModeAfterAValidation) {
+  torch::nn::Linear model(2, 2);
+  const std::vector data{torch::ones({2}), torch::zeros({2})};
+  iterations::Train epoch(LossStep<steps::Train>(), model, data);
+  iterations::Eval validation(LossStep<steps::Eval>(), model, data);
+  for ([[maybe_unused]] const auto& result : epoch()) {
+    EXPECT_TRUE(model->is_training());
+    for ([[maybe_unused]] const auto& score : validation()) EXPECT_FALSE(model->is_training());
+  }
+}
+
 TEST(Pipes, EvaluationTurnsGradientsOffOnlyInsideTheStep) {
   torch::nn::Linear model(2, 2);
   LossStep<steps::Eval> step;

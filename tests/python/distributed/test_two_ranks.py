@@ -1,10 +1,7 @@
 """DDP and FSDP2 train to the same bits in less memory, on each of two ranks with batches of its own."""
 
-import datetime
+import contextlib
 import functools
-import inspect
-import runpy
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,12 +9,11 @@ import torch.distributed as dist
 from support import memory_of
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from training import Run, Tower, batch, local, slimmed
+from training import Run, Tower, batch, documented, local, slimmed
 from two_ranks import on_two_ranks
 
 import slimgrad
 
-ROOT = Path(__file__).parents[3]
 STEPS = 3  # the first has no plan, and DDP rebuilds its buckets in the second
 SWEEP = ("free", 0.8, 0.6, 0.45, "min", "everything")
 BEFORE_FORWARD_BYTES = 100 * 1024  # FSDP gathers the root's own weights and casts the batch before the scope is entered
@@ -214,27 +210,88 @@ BUDGET = 4 * 2**20
 TOO_MANY_ROWS = 2048
 
 
+def ddp_and_its_call(where, **options):
+    """The budget is either the module's or that of a scope around the wrapper."""
+    torch.manual_seed(0)
+    model = ddp(BUDGET if where == "slim" else "plain", **options)
+    scope = slimgrad.Scope(BUDGET) if where == "scope" else contextlib.nullcontext()
+
+    def call(rows):
+        with scope:
+            return model(batch(rows))
+
+    return model, call
+
+
+@pytest.mark.parametrize("unused", [False, True])
+@pytest.mark.parametrize("steps_before", [0, 1])
+@pytest.mark.parametrize("where", ["slim", "scope"])
 @on_two_ranks
-def test_rank_that_skips_a_batch_alone_falls_out_of_step():
-    group = dist.new_group()
-    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    model = ddp(BUDGET, process_group=group, **{"forward_sync_buffers" if renamed else "broadcast_buffers": False})
+def test_all_ranks_raise_if_one_skips_a_batch_alone(where, steps_before, unused):
+    _, call = ddp_and_its_call(where, find_unused_parameters=unused)
+    for _ in range(steps_before):
+        call(64).backward()
     if dist.get_rank() == 1:
         with pytest.raises(slimgrad.BudgetError):
-            model(batch(TOO_MANY_ROWS))
-    model(batch()).backward()  # rank 0's first, and rank 1's second
-    if dist.get_rank() == 0:
-        group.set_timeout(datetime.timedelta(seconds=0.5))
-        with pytest.raises(RuntimeError, match="Timed out"):
-            model(batch()).backward()
-    dist.barrier()
+            call(TOO_MANY_ROWS)
+    with pytest.raises(RuntimeError, match="1 of 2 ranks went on after a BudgetError"):
+        call(64).backward()
+    dist.barrier()  # nobody is left waiting
+
+
+@on_two_ranks
+def test_all_ranks_raise_if_one_skips_a_batch_under_no_sync():
+    model, call = ddp_and_its_call("slim")
+    with model.no_sync(), contextlib.suppress(slimgrad.BudgetError):
+        call(TOO_MANY_ROWS if dist.get_rank() == 1 else 64).backward()
+    with pytest.raises(RuntimeError, match="1 of 2 ranks went on after a BudgetError"):
+        call(64).backward()
+
+
+@pytest.mark.parametrize("where", ["slim", "scope"])
+@on_two_ranks
+def test_ranks_that_are_all_refused_go_on_together(where):
+    def gradients(where):
+        model, call = ddp_and_its_call(where)
+        model.eval()
+        for step in range(3):
+            if where != "plain":
+                with pytest.raises(slimgrad.BudgetError):
+                    call(TOO_MANY_ROWS)
+            torch.manual_seed(2 * step + dist.get_rank())
+            call(64).backward()
+        return Run([parameter.grad for parameter in model.parameters()])
+
+    gradients(where).assert_same_as(gradients("plain"), where)
+
+
+@on_two_ranks
+def test_a_step_that_fits_adds_no_collective():
+    def collectives(where):
+        _, call = ddp_and_its_call(where)
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        for _ in range(STEPS):
+            call(64).backward()
+        return dist.group.WORLD._get_sequence_number_for_group() - before
+
+    assert collectives("slim") == collectives("scope") == collectives("plain")
+
+
+@pytest.mark.parametrize(("snippet", "strategy"), [("distributed_1", "ddp"), ("distributed_2", "fsdp")])
+@on_two_ranks
+def test_documented_setups(snippet, strategy):
+    torch.manual_seed(0)
+    model = documented(snippet, "distribute")(Tower())
+    run = train(model, one_batch)
+    torch.manual_seed(0)
+    run.assert_same_as(train(globals()[strategy]("plain"), one_batch), strategy)
+    assert slimgrad.scope_of(model).stats().plain_saved_bytes > 0
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 @on_two_ranks
 def test_documented_recipe_keeps_the_ranks_together(strategy):
-    recipe = {}
-    exec(runpy.run_path(str(ROOT / "tools/doc_snippets.py"))["snippets"]("python")["distributed_3"], recipe)
+    loss_if_all_fit = documented("distributed_3", "loss_if_all_fit")
 
     def run_with(loss_of):
         def step(model, x, y):
@@ -251,6 +308,6 @@ def test_documented_recipe_keeps_the_ranks_together(strategy):
         return loss if fits else None
 
     scope = slimgrad.Scope(BUDGET)
-    run = run_with(lambda model, x, fits: recipe["loss_if_all_fit"](scope, model, x))
+    run = run_with(lambda model, x, fits: loss_if_all_fit(scope, model, x))
     run.assert_same_as(run_with(plain_loss), strategy)
     assert scope.stats().peak_bytes <= BUDGET < scope.stats().plain_saved_bytes

@@ -95,7 +95,7 @@ def test_pickled_model_refers_only_to_these_names():
     data = pickle.dumps(slimgrad.slim(nn.Identity(), "1GiB"), protocol=0)
     assert b"cslimgrad._slim\nSlimForward\n" in data
     assert b"cslimgrad\nScope\n" in data
-    assert set(vars(pickle.loads(data).forward)) == {"model", "scope", "replaced"}
+    assert set(pickle.loads(data).forward.__getstate__()) == {"model", "scope", "replaced"}
 
 
 def test_second_call_replaces_the_options_and_unslim_undoes_it():

@@ -156,3 +156,35 @@ def test_conversion_keeps_subclasses_ties_and_hooks():
     assert_same(converted, model, torch.randn(1, 2, 5))
     assert type(slimgrad.convert_to_memory_saving(nn.Conv3d(1, 1, 1))) is slimgrad.nn.Conv3d
     assert type(slimgrad.convert_to_memory_saving(nn.Conv3d(1, 1, 1), conv3d=False)) is nn.Conv3d
+
+
+def test_lazy_layers_are_converted_by_their_first_forward():
+    def build():
+        return nn.Sequential(nn.LazyConv2d(3, 3), nn.LazyBatchNorm2d(), nn.ReLU(), nn.Flatten(), nn.LazyLinear(2))
+
+    def first_step(model):
+        torch.manual_seed(0)
+        model(torch.randn(2, 2, 5, 5)).square().sum().backward()
+        return [*model.buffers(), *(parameter.grad for parameter in model.parameters())]
+
+    original = build()
+    converted = slimgrad.convert_to_memory_saving(original)
+    assert all(map(same_bits, first_step(converted), first_step(build())))
+    assert [type(layer) for layer in converted[:2]] == [slimgrad.nn.Conv2d, slimgrad.nn.BatchNorm2d]
+    assert converted[0].weight is original[0].weight
+    first_step(original)
+
+
+def test_fx_keeps_converted_layers_whole():
+    layers = nn.Conv2d(2, 2, 1), nn.ConvTranspose2d(2, 2, 1), nn.BatchNorm2d(2), nn.ReLU(), nn.MaxPool2d(2)
+    plain, x = nn.Sequential(*layers, nn.Dropout()), torch.randn(2, 2, 4, 4)
+    traced = torch.fx.symbolic_trace(slimgrad.convert_to_memory_saving(plain))
+    assert [node.op for node in traced.graph.nodes] == ["placeholder", *["call_module"] * 6, "output"]
+    for training in (True, False):
+        results = [(torch.manual_seed(0), model.train(training)(x))[1] for model in (plain, traced)]
+        assert same_bits(*results)
+
+
+def test_layer_made_from_a_slimmed_one_runs_as_itself():
+    plain = slimgrad.slim(nn.Dropout())
+    assert slimgrad.nn.Dropout.from_nn_dropout(plain).eval().forward(torch.ones(64)).tolist() == [1] * 64

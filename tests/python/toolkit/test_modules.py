@@ -171,3 +171,23 @@ def test_a_device_that_does_not_exist_is_named(device):
     with pytest.raises(RuntimeError, match=f"AutoDeviceModule: the device '{device}' doesn't exist"):
         wrapper.set_device(device)
     assert wrapper.device == CPU
+
+
+class Promoting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 1, bias=False)
+        inner = self.layer, self.layer.forward, slimgrad.checkpoint(self.layer), slimgrad.promote_dtype(self.layer)
+        self.promoted = [slimgrad.promote_dtype(each) for each in inner]
+
+    @slimgrad.promote_dtype
+    @slimgrad.checkpoint
+    def forward(self, x):
+        return self.layer(x)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_copy_of_a_promoted_layer_runs_its_own_weights(duplicate):
+    clone = duplicate(Promoting())
+    nn.init.ones_(clone.layer.weight)
+    assert [f(torch.ones(4).half()).item() for f in (clone, *clone.promoted)] == [4] * 5

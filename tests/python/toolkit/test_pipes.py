@@ -4,6 +4,7 @@ import math
 import pickle
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -225,3 +226,31 @@ def test_the_paths_in_pickles_stay_valid(module, names):
     for name in names:
         pickled = f"cslimgrad.{module}\n{name}\np0\n.".encode()
         assert pickle.dumps(pickle.loads(pickled), protocol=0) == pickled
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int8, np.float16])
+@pytest.mark.parametrize("shape", [None, (2,)])
+def test_numpy_numbers_are_summed_in_a_wide_type(dtype, shape):
+    total, mean = accumulators.Sum(), accumulators.Mean()
+    one = dtype(1) if shape is None else np.ones(shape, dtype)
+    for _ in range(4096):
+        total(one), mean(one)
+    assert np.all(total.calculate() == 4096)
+    assert np.all(mean.calculate() == 1)
+
+
+@pytest.mark.parametrize("validated", ["whole", "part"])
+def test_training_resumes_in_training_mode_after_a_validation(validated):
+    model = nn.Sequential(nn.Dropout())
+    validation = iterations.Eval(lambda module, _: module.training, model if validated == "whole" else model[0], [0])
+    for is_training in iterations.Train(lambda module, _: module[0].training, model, range(3))():
+        assert is_training
+        assert list(validation()) == [False]
+
+
+def test_layer_that_the_program_freezes_stays_frozen():
+    model, modes = nn.Sequential(nn.BatchNorm1d(2)), []
+    for is_training in iterations.Train(lambda module, _: module[0].training, model, range(3))():
+        modes.append(is_training)
+        model[0].eval()
+    assert modes == [True, False, False]

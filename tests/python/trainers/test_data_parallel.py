@@ -79,8 +79,15 @@ def test_each_replica_runs_its_own_weights_in_less_memory(build):
     assert 0 < stats.peak_bytes < 0.6 * stats.plain_saved_bytes
 
 
-def test_budget_error_comes_from_a_replica_and_unslim_reaches_inside():
-    model = slimgrad.slim(OnTwoCpus(Tower()), 1000)
-    with pytest.raises(slimgrad.BudgetError):
+@pytest.mark.parametrize("options", [{"budget": "1GiB"}, {"limit": "auto"}])
+def test_a_budget_or_a_limit_is_an_error_and_unslim_reaches_inside(options):
+    model = slimgrad.slim(OnTwoCpus(Tower()), **options)
+    with pytest.raises(RuntimeError, match=r"can't hold under DataParallel.*Use DistributedDataParallel"):
         model(batch())
     assert slimgrad.unslim(model)(batch()).shape == (2,)
+
+
+@pytest.mark.parametrize("budget", ["1GiB", "min"])
+def test_a_scope_around_the_wrapper_is_an_error(budget):
+    with pytest.raises(RuntimeError, match="can't hold under DataParallel"), slimgrad.Scope(budget):
+        OnTwoCpus(Tower())(batch())

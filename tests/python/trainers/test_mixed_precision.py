@@ -6,7 +6,8 @@ import pickle
 
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, find_executable_batch_size
+from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from accelerate.state import AcceleratorState
 from support import peak_of
 from training import WIDTH, Run, Tower, batch, slimmed
@@ -100,9 +101,31 @@ def test_unwrapping_takes_off_autocast_and_leaves_the_scope(accelerator, duplica
     assert_exact_and_within(train(model), train(tower()), 0.5)
 
 
-def test_slim_again_after_unwrapping_has_taken_everything_off(accelerator):
+@pytest.mark.parametrize("again", ["plain", "min"])
+def test_unwrapping_that_takes_every_wrapper_off(accelerator, again):
     model = accelerator.unwrap_model(slimmed(accelerator.prepare(tower()), "min"), keep_fp32_wrapper=False)
-    assert_exact_and_within(train(slimmed(model, "min")), train(tower()), 0.5)
+    assert_exact_and_within(train(slimmed(model, again)), train(tower()), 0.5)
+
+
+def test_hooks_that_replace_forward_and_are_removed_again():
+    model = slimmed(tower(), "min")
+    add_hook_to_module(model, ModelHook())
+    plain = tower()
+    assert_exact_and_within(train(model), train(plain), 0.5)
+    assert_exact_and_within(train(remove_hook_from_module(model)), train(plain), 0.5)
+
+
+def test_batch_size_finder_stops_at_the_budget():
+    model, budget = slimmed(tower(), "4MiB"), 4 * 2**20
+
+    @find_executable_batch_size(starting_batch_size=2048)
+    def rows_that_fit(rows):
+        model(batch(rows))
+        return rows
+
+    x = batch(rows_that_fit())
+    assert 1024 <= len(x) < 2048
+    assert peak_of(lambda: model(x).backward()) <= budget
 
 
 def test_compiled_prepared_model_is_as_without_us(accelerator):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from training import Run, slimmed
+from training import Run, documented, slimmed
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 VOCABULARY = 512
@@ -85,6 +85,19 @@ def test_accumulation_over_varying_lengths_with_evaluation_and_generate(tmp_path
 
     plain = assert_exact_and_smaller(run_in, {"budget": 0.5, "min": 0.4})
     assert len(set(plain.peaks)) > 2, "the batches should differ in length"
+
+
+def test_documented_fine_tuning(tmp_path):
+    def weights_after(finetune):
+        model, config = llama(), LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+        options = {"max_steps": 1, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True, "report_to": []}
+        finetune(model, config, TrainingArguments(tmp_path, **options), samples([32] * 4))
+        return Run(list(model.parameters()))
+
+    def plain(model, config, arguments, dataset):
+        Trainer(get_peft_model(model, config), arguments, train_dataset=dataset).train()
+
+    weights_after(documented("trainers_1", "finetune")).assert_same_as(weights_after(plain), "documented")
 
 
 def test_saving_and_resuming(tmp_path):
