@@ -5,6 +5,7 @@
 #include <c10/util/Exception.h>
 #include <slimgrad/bytes.h>
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <iosfwd>
@@ -17,7 +18,7 @@
 namespace slimgrad {
 namespace detail {
 class ScopeState;
-class ScopeDispatcher;
+class ScopeEntry;
 }  // namespace detail
 
 /// As `budget_bytes`: the least that is possible without thrashing. It never throws BudgetError.
@@ -35,7 +36,8 @@ struct ScopeOptions {
   /// "cpu" (from an accelerator to host memory) or a folder: a third place for a saved tensor, used under a budget
   /// where that is cheaper than recomputing it.
   std::optional<std::string> offload = std::nullopt;
-  /// Checks each recomputed value against a checksum of the original.
+  /// Saved tensors are always checked when they are recomputed. This checks every step on the way too, so that an
+  /// error names the first operator that differs.
   bool verify = false;
 };
 
@@ -74,7 +76,7 @@ class BudgetError : public c10::OutOfMemoryError {
 /// steps of its own. Copies share what has been learned.
 class Scope {
  public:
-  /// The scope is entered while this lives, on the thread that made it.
+  /// The scope is entered while this lives, on the thread that made it. Any thread may end it.
   class Guard {
    public:
     Guard(Guard&&) noexcept;
@@ -92,9 +94,9 @@ class Scope {
 
    private:
     friend class Scope;
-    explicit Guard(std::unique_ptr<detail::ScopeDispatcher> session);
+    explicit Guard(std::unique_ptr<detail::ScopeEntry> entry);
 
-    std::unique_ptr<detail::ScopeDispatcher> session_;
+    std::unique_ptr<detail::ScopeEntry> entry_;
     int exceptions_at_entry_;
   };
 
@@ -139,6 +141,9 @@ class Paused {
   ~Paused();
   Paused(const Paused&) = delete;
   Paused& operator=(const Paused&) = delete;
+
+ private:
+  std::shared_ptr<std::atomic<int>> pauses_;  // of the thread that made it, which needn't be the one that ends it
 };
 
 /// `auto guard = slimgrad::paused();`

@@ -8,8 +8,22 @@ namespace slimgrad::python {
 
 namespace py = pybind11;
 
+/// While it lives, `torch.compile` leaves the Python code that this thread calls alone. It needs Python's lock.
+class Uncompiled {
+ public:
+  Uncompiled();
+  ~Uncompiled();
+  Uncompiled(const Uncompiled&) = delete;
+  Uncompiled& operator=(const Uncompiled&) = delete;
+
+ private:
+  py::object callback_;
+};
+
 void install_hook_stack();
 void bind_block(py::module_& parent);
+void bind_interpreter(py::module_& parent);
+void bind_custom_functions(py::module_& parent);
 void bind_functional(py::module_& parent);
 void install_module_finder(py::module_& module);
 void bind_scope(py::module_& parent);

@@ -1,5 +1,5 @@
 #include "bindings.h"
-#include "ops/substitutes.h"
+#include "rules/substitution.h"
 
 namespace slimgrad::python {
 

@@ -5,7 +5,6 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings.h"
-#include "scope/packed_tensor.h"
 #include "torch/saved_tensor_hook.h"
 
 namespace slimgrad::python {
@@ -23,6 +22,13 @@ PyObject* make_capsule(std::shared_ptr<T> content) {
                        [](PyObject* capsule) { delete &capsule_content<T>(capsule); });
 }
 
+// Unpacking may wait for a step's lock, whose owner may be waiting for Python's.
+at::Tensor unpack_without_gil(detail::SavedTensor& saved) {
+  std::optional<py::gil_scoped_release> released;
+  if (PyGILState_Check() != 0) released.emplace();
+  return saved.unpack();
+}
+
 PyObject* pack_saved_tensor(PyObject* hook, PyObject* tensor) {
   HANDLE_TH_ERRORS
   return make_capsule(capsule_content<detail::SavedTensorHook>(hook)->pack(THPVariable_Unpack(tensor)));
@@ -31,47 +37,45 @@ PyObject* pack_saved_tensor(PyObject* hook, PyObject* tensor) {
 
 PyObject* unpack_saved_tensor(PyObject* /*self*/, PyObject* saved) {
   HANDLE_TH_ERRORS
-  detail::SavedTensor& content = *capsule_content<detail::SavedTensor>(saved);
-  at::Tensor tensor;
-  {
-    const py::gil_scoped_release released;
-    tensor = content.unpack();
-  }
-  return THPVariable_Wrap(tensor);
+  return THPVariable_Wrap(unpack_without_gil(*capsule_content<detail::SavedTensor>(saved)));
   END_HANDLE_TH_ERRORS
 }
 
 PyMethodDef pack_method{"slimgrad_pack", pack_saved_tensor, METH_O, nullptr};
 PyMethodDef unpack_method{"slimgrad_unpack", unpack_saved_tensor, METH_O, nullptr};
 
-PyObject* make_pack_function(std::shared_ptr<detail::SavedTensorHook> hook) {
-  const auto capsule = py::reinterpret_steal<py::object>(make_capsule(std::move(hook)));
-  return PyCFunction_New(&pack_method, capsule.ptr());
+c10::SafePyObject owned(PyObject* object) {
+  return {object, getPyInterpreter()};
 }
 
-// A scope pushes its hook for every operator. Those functions are never freed, so the stack can borrow them without
-// counting references, and so without Python's lock.
+class PythonAwareHooks final : public detail::AutogradHooks {
+ public:
+  using AutogradHooks::AutogradHooks;
+
+  at::Tensor call_unpack_hook() override { return unpack_without_gil(*saved_); }
+
+  // Compiled autograd calls the hook itself.
+  [[nodiscard]] std::optional<std::pair<c10::SafePyObject, c10::SafePyObject>> retrieve_unpack_hook_data()
+      const override {
+    const py::gil_scoped_acquire gil;
+    return std::pair(owned(PyCFunction_New(&unpack_method, nullptr)), owned(make_capsule(saved_)));
+  }
+};
+
 class PythonHookStack final : public detail::HookStack {
  public:
   void push(std::shared_ptr<detail::SavedTensorHook> hook) override {
-    PyObject* pack = scopes_pack_;
-    if (hook != detail::SaveCollector::hook()) {
-      const py::gil_scoped_acquire gil;
-      pack = make_pack_function(std::move(hook));
-    }
-    at::SavedTensorDefaultHooks::push_hooks({pack, interpreter_}, {unpack_, interpreter_});
+    const py::gil_scoped_acquire gil;
+    const auto capsule = py::reinterpret_steal<py::object>(make_capsule(std::move(hook)));
+    at::SavedTensorDefaultHooks::push_hooks(owned(PyCFunction_New(&pack_method, capsule.ptr())),
+                                            owned(PyCFunction_New(&unpack_method, nullptr)));
   }
 
-  void pop() override {
-    auto [pack, unpack] = at::SavedTensorDefaultHooks::pop_hooks();
-    if (pack.ptr(interpreter_) == scopes_pack_) pack.release();
-    if (unpack.ptr(interpreter_) == unpack_) unpack.release();
-  }
+  void pop() override { at::SavedTensorDefaultHooks::pop_hooks(); }
 
- private:
-  c10::impl::PyInterpreter* interpreter_ = getPyInterpreter();
-  PyObject* scopes_pack_ = make_pack_function(detail::SaveCollector::hook());
-  PyObject* unpack_ = PyCFunction_New(&unpack_method, nullptr);
+  std::unique_ptr<detail::AutogradHooks> adapt(detail::SavedTensorHook& hook) override {
+    return std::make_unique<PythonAwareHooks>(hook);
+  }
 };
 
 }  // namespace

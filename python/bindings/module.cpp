@@ -16,6 +16,8 @@ PYBIND11_MODULE(_C, module) {
   module.attr("torch_version") = TORCH_VERSION;
   install_hook_stack();
   bind_block(module);
+  bind_interpreter(module);
+  bind_custom_functions(module);
   bind_functional(module);
   bind_scope(module);
   bind_profile(module);

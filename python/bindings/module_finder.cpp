@@ -1,7 +1,7 @@
 // Finds the module that an operator runs in from Python's call stack. Forward hooks would tell too, but they change
 // the model, turn off PyTorch's fast paths and show up in torch.compile.
 #include "bindings.h"
-#include "scope/module_path.h"
+#include "budget/module_path.h"
 
 // Needs Python.h first.
 #include <frameobject.h>

@@ -3,9 +3,10 @@
 #include <thread>
 
 #include "bindings.h"
+#include "rules/op_rule.h"
 #include "scope/state.h"
 #include "scope/step.h"
-#include "tape/replay_list.h"
+#include "torch/intercept.h"
 
 namespace slimgrad::python {
 namespace {
@@ -90,7 +91,7 @@ void bind_scope(py::module_& parent) {
   module.def("parse_bytes", parse_bytes);
   module.def("empty_cache", empty_cache, NoGil());
   module.def("keep", keep, NoGil());
-  module.def("replayable_operators", detail::replayable_operators);
+  module.def("replayable_operators", detail::operators_listed_as_repeating);
 
   // The exception's class is Python's, since it derives from torch.OutOfMemoryError.
   py::register_local_exception_translator([](std::exception_ptr error) {

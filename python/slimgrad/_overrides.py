@@ -9,11 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import _ops, nn
+from torch.autograd.function import _SingleLevelFunction
 from torch.nn.modules.module import register_module_buffer_registration_hook, register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _names, _ranks, _scope, _slim
+from . import _custom_functions, _interpreter, _names, _ranks, _scope, _slim
 from ._compiling import runs_eagerly, starts_no_graph
 from ._native import _C
 
@@ -21,7 +23,7 @@ _Function = Callable[..., Any]
 _LAYER_MODULES = ("slimgrad.nn", "slimgrad.nn._layers")
 
 
-def _overrides(name: str, *classes: type) -> Callable[[_Function], None]:
+def _overrides(name: str, *classes: object) -> Callable[[_Function], None]:
     """Puts a function in the place of a method. It gets that method as its first argument."""
 
     def install(function: _Function) -> None:
@@ -45,6 +47,22 @@ def _wrapped(method: _Function, function: _Function) -> _Function:
 _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_C.scope.INTERCEPT_KEY)  # for those defined later
 for _operator in _ops._higher_order_ops.values():
     _operator.fallthrough(_C.scope.INTERCEPT_KEY)
+
+
+_C.interpreter.answer_from(_interpreter)
+
+# `Function.apply` ends in a call of its base class's, so this also sees an `apply` that was bound before the import.
+_SingleLevelFunction.apply = _C.custom_functions.make_apply(  # type: ignore[attr-defined]
+    vars(torch._C._FunctionBase)["apply"], _custom_functions
+)
+
+if hasattr(torch.utils.checkpoint, "_make_saved_tensor"):  # before PyTorch 2.13, a custom function saves them
+
+    @_overrides("_make_saved_tensor", torch.utils.checkpoint)
+    def _save_checkpoint_input(save: _Function, tensor: torch.Tensor, **options: Any) -> Any:
+        saved = save(tensor, **options)
+        _C.custom_functions.offer_checkpoint_input(tensor, saved)
+        return saved
 
 
 @_overrides("is_leaf_module", torch.fx.Tracer)

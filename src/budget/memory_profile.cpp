@@ -4,56 +4,56 @@
 
 namespace slimgrad::detail {
 
-void MemoryProfile::suspend(int64_t held_bytes) {
+void MemoryProfile::end_programs_turn(int64_t own_bytes) {
   if (!meter_) return;
   const int64_t peak = meter_->take_peak_bytes();
   peak_bytes_ = std::max(peak_bytes_, peak);
-  highest_bytes_ = std::max(highest_bytes_, peak - held_bytes - handed_over_bytes_);
+  highest_bytes_ = std::max(highest_bytes_, peak - own_bytes);
 }
 
-void MemoryProfile::resume() {
+void MemoryProfile::end_tapes_turn() {
   if (meter_) peak_bytes_ = std::max(peak_bytes_, meter_->take_peak_bytes());
 }
 
-void MemoryProfile::file(Tape& tape) {
-  const int64_t bytes = take();
-  handed_over_bytes_ = 0;
+void MemoryProfile::close_last_operator(Tape& tape) {
+  const int64_t bytes = take_baseline_bytes();
   if (last_op_ == plan::kNone) return;
-  int64_t& field = in_backward_ ? entries_[last_op_].backward_bytes : tape.scheduler().baseline(last_op_).forward_bytes;
-  field = std::max(field, bytes);
+  if (in_backward_) {
+    entries_[last_op_].backward_bytes = std::max(entries_[last_op_].backward_bytes, bytes);
+  } else if (plan::Baseline baseline = tape.trace().ops[last_op_].baseline; bytes > baseline.forward_bytes) {
+    baseline.forward_bytes = bytes;
+    tape.set_baseline(last_op_, baseline);
+  }
 }
 
-void MemoryProfile::after_forward(Tape& tape, plan::OpId op, c10::ArrayRef<c10::IValue> results) {
+void MemoryProfile::after_forward(const Tape& tape, plan::OpId op, c10::ArrayRef<c10::IValue> results) {
   for_each_tensor(results, [&](const at::Tensor& result) {
-    if (result.requires_grad() && is_plain(result)) flow_.add(op, result);
+    if (result.requires_grad() && is_plain(result)) estimator_.add(op, result);
   });
-  entries_.resize(op + 1, {.untracked_bytes = tape.values().baseline_bytes() - tape.buffers().bytes()});
+  entries_.resize(op + 1, {.untracked_bytes = tape.baseline_bytes() - tape.program_value_bytes()});
   last_op_ = op;
   in_backward_ = false;
 }
 
-bool MemoryProfile::before_backward(Tape& tape, plan::OpId op) {
-  if (in_backward_ && op == last_op_) return false;
-  file(tape);
+void MemoryProfile::before_backward(const Tape& tape, plan::OpId op) {
   last_op_ = op;
   in_backward_ = true;
-  entries_[op].waiting_bytes = std::max(entries_[op].waiting_bytes, tape.values().baseline_bytes());
-  return true;
+  entries_[op].waiting_bytes = std::max(entries_[op].waiting_bytes, tape.baseline_bytes());
 }
 
-void MemoryProfile::estimate(Tape& tape, Outlook outlook) const {
+void MemoryProfile::estimate_backward(Tape& tape, Outlook outlook) const {
   const auto op_count = static_cast<plan::OpId>(tape.trace().ops.size());
   std::vector<BackwardEstimator::Bytes> gradients =
-      flow_.estimate(tape.trace(), /*cautious=*/outlook == Outlook::kSafe);
-  int64_t program_bytes = tape.buffers().bytes();
-  const int64_t untracked_bytes = tape.values().baseline_bytes() - program_bytes;
+      estimator_.estimate(tape.trace(), /*cautious=*/outlook == Outlook::kSafe);
+  int64_t program_bytes = tape.program_value_bytes();
+  const int64_t untracked_bytes = tape.baseline_bytes() - program_bytes;
 
   std::vector<int64_t> leaving_bytes(op_count);
-  for (const SavedRecord& save : tape.saves().all()) {
-    if (!save.waiting) continue;
+  for (const SavedRecord& save : tape.saved_records()) {
+    if (!save.is_waiting) continue;
     if (save.form == SavedRecord::Form::kDropped) gradients[save.by].peak += save.view.span_bytes();
     if (save.form == SavedRecord::Form::kBits) gradients[save.by].peak += save.plain_bytes;
-    if (!save.borrowed) continue;
+    if (!save.is_donated) continue;
     // The loss writes its gradient over logits that nobody else holds.
     const plan::Value& logits = tape.trace().values[save.origin];
     const bool is_leaving = logits.released == plan::kNever && outlook == Outlook::kLikely;
@@ -63,26 +63,27 @@ void MemoryProfile::estimate(Tape& tape, Outlook outlook) const {
     }
   }
   // Unless forward ended on a loss, one is still to come, with temporaries of the output's size.
-  if (outlook == Outlook::kSafe) gradients.back().peak += 2 * flow_.last_result_bytes();
+  if (outlook == Outlook::kSafe) gradients.back().peak += 2 * estimator_.last_result_bytes();
 
   for (plan::OpId op = op_count - 1; op >= 0; --op) {
-    // What custom functions and other people's hooks have saved goes as backward passes it.
+    // What is saved out of the tape's sight, as under other hooks, is freed as backward passes it.
     const int64_t untracked = static_cast<size_t>(op) < entries_.size()
                                   ? std::min(entries_[op].untracked_bytes, untracked_bytes)
                                   : untracked_bytes;
     if (outlook == Outlook::kSafe)
       gradients[op].peak += std::max<int64_t>(gradients[op].peak - gradients[op].waiting, 0) / 4;
-    plan::Baseline& baseline = tape.scheduler().baseline(op);
-    baseline.waiting_bytes = untracked + program_bytes + gradients[op].waiting;
-    baseline.backward_bytes = untracked + program_bytes + gradients[op].peak;
+    tape.set_baseline(op,
+                      {tape.trace().ops[op].baseline.forward_bytes, untracked + program_bytes + gradients[op].waiting,
+                       untracked + program_bytes + gradients[op].peak});
     program_bytes -= leaving_bytes[op];
   }
 }
 
-void MemoryProfile::copy(Tape& tape, const plan::Trace& measured) {
+void MemoryProfile::copy_backward(Tape& tape, const plan::Trace& measured) {
   for (plan::OpId op = 0; op < static_cast<plan::OpId>(tape.trace().ops.size()); ++op) {
-    tape.scheduler().baseline(op).waiting_bytes = measured.ops[op].baseline.waiting_bytes;
-    tape.scheduler().baseline(op).backward_bytes = measured.ops[op].baseline.backward_bytes;
+    plan::Baseline baseline = measured.ops[op].baseline;
+    baseline.forward_bytes = tape.trace().ops[op].baseline.forward_bytes;
+    tape.set_baseline(op, baseline);
   }
 }
 

@@ -19,28 +19,28 @@ class MemoryProfile {
   [[nodiscard]] int64_t live_bytes() const { return meter_ ? meter_->live_bytes() : 0; }
   [[nodiscard]] int64_t peak_bytes() const { return peak_bytes_; }
 
-  /// The program has run since `resume`, while the tape held `held_bytes` throughout.
-  void suspend(int64_t held_bytes);
-  /// What the tape has done since `suspend` counts towards the peak, but is no baseline.
-  void resume();
+  // The program's own work and the tape's take turns. Both count towards the peak, but only the program's makes
+  // baselines, which are what is live apart from the bytes that the tape holds.
+
+  /// The program has been running, while the tape held `own_bytes` throughout.
+  void end_programs_turn(int64_t own_bytes);
+  void end_tapes_turn();
 
   /// The highest baseline since the last call.
-  int64_t take() { return std::exchange(highest_bytes_, 0); }
+  int64_t take_baseline_bytes() { return std::exchange(highest_bytes_, 0); }
 
-  /// Files that under the operator last seen, whether in forward or in backward.
-  void file(Tape& tape);
+  /// Enters that as the baseline of the operator last seen, whether in forward or in backward.
+  void close_last_operator(Tape& tape);
 
   /// `op` has been appended to the tape.
-  void after_forward(Tape& tape, plan::OpId op, c10::ArrayRef<c10::IValue> results);
+  void after_forward(const Tape& tape, plan::OpId op, c10::ArrayRef<c10::IValue> results);
 
-  /// The backward of `op` unpacks. Returns whether it is its first tensor.
-  bool before_backward(Tape& tape, plan::OpId op);
+  /// Whether the operator last seen is `op`, in backward.
+  [[nodiscard]] bool is_in_backward_of(plan::OpId op) const { return in_backward_ && op == last_op_; }
+  void before_backward(const Tape& tape, plan::OpId op);
 
   /// What comes next, such as an optimiser, is no part of the step.
   void after_backward() { last_op_ = plan::kNone; }
-
-  /// Bytes that the tape has handed over to the running backward, and that its planner still counts as held.
-  void hand_over(int64_t bytes) { handed_over_bytes_ = bytes; }
 
   /// How much to assume of the rest of the step.
   enum class Outlook {
@@ -50,8 +50,8 @@ class MemoryProfile {
   };
 
   /// Fills in the backward baselines of the tape's trace, from the graph or from a measured step just like it.
-  void estimate(Tape& tape, Outlook outlook) const;
-  static void copy(Tape& tape, const plan::Trace& measured);
+  void estimate_backward(Tape& tape, Outlook outlook) const;
+  static void copy_backward(Tape& tape, const plan::Trace& measured);
 
   /// The tape's trace with backward's baselines as they were measured.
   [[nodiscard]] plan::Trace measured(const Tape& tape) const;
@@ -64,11 +64,10 @@ class MemoryProfile {
   };
 
   std::unique_ptr<Meter> meter_;
-  BackwardEstimator flow_;
+  BackwardEstimator estimator_;
   std::vector<Entry> entries_;
   int64_t peak_bytes_ = 0;
   int64_t highest_bytes_ = 0;
-  int64_t handed_over_bytes_ = 0;
   plan::OpId last_op_ = plan::kNone;
   bool in_backward_ = false;
 };

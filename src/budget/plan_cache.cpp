@@ -8,7 +8,7 @@
 namespace slimgrad::detail {
 namespace {
 
-constexpr size_t kMostLessons = 6;
+constexpr size_t kMostCachedTraces = 6;
 
 /// Raises `trace`'s baselines to `older`'s, and says whether one was higher by more than noise.
 bool merge_baselines(plan::Trace& trace, const plan::Trace& older) {
@@ -27,11 +27,12 @@ bool merge_baselines(plan::Trace& trace, const plan::Trace& older) {
 
 }  // namespace
 
-Signature Signature::with(const plan::Trace& trace, plan::OpId op, std::string_view name, size_t gradient_flags) const {
+void PlanMatch::add_operator(const plan::Trace& trace, std::string_view name, size_t gradient_flags) {
+  const size_t op = signatures_.size();
   const auto mix = [](size_t& hash, auto value) {
     hash = c10::hash_combine(hash * 0x9e3779b97f4a7c15U, static_cast<size_t>(value));
   };
-  Signature next = *this;
+  Signature next = signatures_.empty() ? Signature() : signatures_.back();
   mix(next.structure, reinterpret_cast<uintptr_t>(name.data()));
   for (const plan::ValueId input : trace.ops[op].inputs) mix(next.structure, input);
   for (const plan::ValueId output : trace.ops[op].outputs) {
@@ -39,7 +40,7 @@ Signature Signature::with(const plan::Trace& trace, plan::OpId op, std::string_v
     mix(next.sizes, trace.values[output].bytes);
   }
   mix(next.sizes, next.structure + gradient_flags);
-  return next;
+  signatures_.push_back(next);
 }
 
 bool CachedTrace::serves(const plan::Goal& goal) const {
@@ -65,31 +66,31 @@ std::shared_ptr<const plan::Plan> CachedTrace::plan_for(const plan::Goal& goal) 
   return plan_;
 }
 
-void PlanCache::learn(std::vector<Signature> signatures, plan::Trace trace) {
+void PlanCache::add(std::vector<Signature> signatures, plan::Trace trace) {
   const std::scoped_lock lock(mutex_);
-  const auto same = std::ranges::find_if(lessons_, [&](const auto& lesson) {
-    return lesson->signatures.size() == signatures.size() && lesson->signatures.back().sizes == signatures.back().sizes;
+  const auto same = std::ranges::find_if(traces_, [&](const auto& cached) {
+    return cached->signatures.size() == signatures.size() && cached->signatures.back().sizes == signatures.back().sizes;
   });
-  std::shared_ptr<CachedTrace> lesson;
-  if (same != lessons_.end()) {
-    if (!merge_baselines(trace, (*same)->trace)) lesson = *same;
-    lessons_.erase(same);
+  std::shared_ptr<CachedTrace> cached;
+  if (same != traces_.end()) {
+    if (!merge_baselines(trace, (*same)->trace)) cached = *same;
+    traces_.erase(same);
   }
-  lessons_.push_front(lesson ? lesson : std::make_shared<CachedTrace>(std::move(signatures), std::move(trace)));
-  if (lessons_.size() > kMostLessons) lessons_.pop_back();
+  traces_.push_front(cached ? cached : std::make_shared<CachedTrace>(std::move(signatures), std::move(trace)));
+  if (traces_.size() > kMostCachedTraces) traces_.pop_back();
 }
 
-std::vector<std::shared_ptr<CachedTrace>> PlanCache::lessons() const {
+std::vector<std::shared_ptr<CachedTrace>> PlanCache::traces() const {
   const std::scoped_lock lock(mutex_);
-  return {lessons_.begin(), lessons_.end()};
+  return {traces_.begin(), traces_.end()};
 }
 
-bool PlanMatch::advance(const std::vector<Signature>& so_far, const plan::Goal& goal) {
-  const size_t last = so_far.size() - 1;
-  const auto fits = [&](const auto& lesson) {
-    return last < lesson->signatures.size() && lesson->signatures[last].structure == so_far[last].structure;
+bool PlanMatch::advance(const plan::Goal& goal) {
+  const size_t last = signatures_.size() - 1;
+  const auto fits = [&](const auto& cached) {
+    return last < cached->signatures.size() && cached->signatures[last].structure == signatures_[last].structure;
   };
-  const auto is_exact = [&](const auto& lesson) { return lesson->signatures[last].sizes == so_far[last].sizes; };
+  const auto is_exact = [&](const auto& cached) { return cached->signatures[last].sizes == signatures_[last].sizes; };
   if (best_ && fits(best_) && is_exact(best_) == exact_) return false;
 
   std::erase_if(candidates_, std::not_fn(fits));
@@ -97,11 +98,19 @@ bool PlanMatch::advance(const std::vector<Signature>& so_far, const plan::Goal& 
   exact_ = found != candidates_.end();
   // Batches of ever new lengths share a plan, and don't each pay for one.
   if (!exact_)
-    found = std::ranges::find_if(candidates_, [&](const auto& lesson) { return lesson->has_plan_for(goal); });
+    found = std::ranges::find_if(candidates_, [&](const auto& cached) { return cached->has_plan_for(goal); });
   if (found == candidates_.end()) found = candidates_.begin();
-  const bool had_lesson = best_ != nullptr;
+  const bool had_match = best_ != nullptr;
   best_ = candidates_.empty() ? nullptr : *found;
-  return had_lesson || best_;
+  return had_match || best_;
+}
+
+std::shared_ptr<const plan::Plan> PlanMatch::plan_for(const plan::Goal& goal) const {
+  return best_ ? best_->plan_for(goal) : nullptr;
+}
+
+const plan::Trace* PlanMatch::twin() const {
+  return exact_ && best_->signatures.size() == signatures_.size() ? &best_->trace : nullptr;
 }
 
 }  // namespace slimgrad::detail

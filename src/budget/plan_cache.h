@@ -15,10 +15,6 @@ namespace slimgrad::detail {
 struct Signature {
   size_t structure = 0;  ///< Which operators, reading which values.
   size_t sizes = 0;      ///< That, their sizes, and whether gradients exist yet.
-
-  /// One operator further. `name` is told by its address.
-  [[nodiscard]] Signature with(const plan::Trace& trace, plan::OpId op, std::string_view name,
-                               size_t gradient_flags) const;
 };
 
 /// A finished step with measured baselines. Any thread may call it.
@@ -46,29 +42,39 @@ class CachedTrace {
 class PlanCache {
  public:
   /// Takes in a step. One with the same signature stays, with its plan, unless this one needed more memory.
-  void learn(std::vector<Signature> signatures, plan::Trace trace);
+  void add(std::vector<Signature> signatures, plan::Trace trace);
 
   /// The latest first.
-  [[nodiscard]] std::vector<std::shared_ptr<CachedTrace>> lessons() const;
+  [[nodiscard]] std::vector<std::shared_ptr<CachedTrace>> traces() const;
 
  private:
   mutable std::mutex mutex_;
-  std::deque<std::shared_ptr<CachedTrace>> lessons_;
+  std::deque<std::shared_ptr<CachedTrace>> traces_;
 };
 
-/// Narrows the lessons down as the operators of a new step come in.
+/// Narrows the cached traces down as the operators of a new step come in. Owned by a Step.
 class PlanMatch {
  public:
-  explicit PlanMatch(const PlanCache& history) : candidates_(history.lessons()) {}
+  explicit PlanMatch(const PlanCache& cache) : candidates_(cache.traces()) {}
 
-  /// Returns whether the best lesson, or its being exact, has changed.
-  bool advance(const std::vector<Signature>& so_far, const plan::Goal& goal);
+  /// Takes in the next operator of `trace`. `name` is told by its address. `gradient_flags` tells which of its inputs
+  /// have a gradient already, since backward allocates the others'.
+  void add_operator(const plan::Trace& trace, std::string_view name, size_t gradient_flags);
 
-  /// Null if no lesson has these operators.
-  [[nodiscard]] CachedTrace* lesson() const { return best_.get(); }
+  /// Looks for the best match of the operators so far. Returns whether it, or its being exact, has changed.
+  bool advance(const plan::Goal& goal);
+
+  /// The plan of the best match. Null if no cached trace has these operators.
+  [[nodiscard]] std::shared_ptr<const plan::Plan> plan_for(const plan::Goal& goal) const;
+  /// Whether the best match has had the same sizes too, so far.
   [[nodiscard]] bool is_exact() const { return exact_; }
+  /// The trace of a step that was just like this one from start to end, or null.
+  [[nodiscard]] const plan::Trace* twin() const;
+
+  [[nodiscard]] const std::vector<Signature>& signatures() const { return signatures_; }
 
  private:
+  std::vector<Signature> signatures_;
   std::vector<std::shared_ptr<CachedTrace>> candidates_;
   std::shared_ptr<CachedTrace> best_;
   bool exact_ = false;

@@ -11,7 +11,7 @@
 #include <string_view>
 #include <utility>
 
-#include "replay/undo_log.h"
+#include "replay/generators.h"
 #include "torch/forward_state.h"
 #include "torch/kernel_state.h"
 
@@ -99,16 +99,6 @@ void check_repeatable(const OperatorCall& call) {
               "slimgrad.checkpoint: ", schema.name(), " with dropout=", argument("dropout").toDouble(),
               " can't draw the same mask twice. Stack single-layer RNNs with Dropout between them, or run this one "
               "outside the checkpoint.");
-}
-
-at::Generator generator_of_call(const OperatorCall& call) {
-  c10::Device device = c10::kCPU;
-  for (const c10::IValue& argument : call.arguments()) {
-    if (argument.isGenerator() && argument.toGenerator().defined()) return argument.toGenerator();
-    if (argument.isDevice()) device = argument.toDevice();
-    if (is_defined_tensor(argument) && device.is_cpu()) device = argument.toTensor().device();
-  }
-  return at::globalContext().defaultGenerator(device.is_meta() ? c10::Device(c10::kCPU) : device);
 }
 
 }  // namespace
@@ -207,7 +197,7 @@ void Watcher::read_arguments(const OperatorCall& call) {
 }
 
 void Watcher::read_generator(const OperatorCall& call) {
-  const at::Generator generator = generator_of_call(call);
+  const at::Generator generator = generator_of_call(call.arguments());
   before_draw(generator);
   const OwnOperatorsGuard unseen;
   const at::Tensor state = snapshot_of(generator).get_state();

@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "rules/allocation_estimate.h"
+#include "rules/op_rule.h"
 #include "torch/observed_call.h"
 #include "torch/placement.h"
 #include "torch/stack.h"
@@ -146,7 +147,7 @@ std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunction& f
     const auto op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
     if (!op) return nullptr;
     running->expected_bytes = estimate_allocation(*op, arguments, device->type());
-    running->tunes = at::globalContext().benchmarkCuDNN() && name->name.find("convolution") != std::string::npos;
+    running->tunes = at::globalContext().benchmarkCuDNN() && rule_of(*op).may_be_tuned;
   }
 
   // Autocast, dispatch modes and our substitutes make the very call again. It is the inner one that allocates.

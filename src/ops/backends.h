@@ -1,4 +1,4 @@
-// Which devices our operators and the rules of ops/needs.h may be used on.
+// Which devices our operators and the rules of what a backward reads (`OpFacts::need`) may be used on.
 #pragma once
 
 #include <c10/core/Device.h>

@@ -13,13 +13,13 @@
 #include <ATen/ops/gather.h>
 #include <ATen/ops/nll_loss_nd.h>
 #include <ATen/ops/zeros.h>
-#include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
 #include <algorithm>
 
 #include "ops/operations.h"
 #include "ops/operator.h"
+#include "torch/autograd_state.h"
 
 namespace slimgrad::detail {
 namespace {
@@ -108,7 +108,7 @@ class CrossEntropyBackward final : public BackwardNode {
     const at::Tensor logits = saved(kLogits).variable_data();
     const at::Tensor classes = saved(kClasses);
     const at::Tensor weight = saved(kWeight);
-    if (!torch::autograd::get_current_graph_task_keep_graph()) release(kLogits);
+    if (!backward_keeps_graph()) release(kLogits);
 
     const KernelGuard guard;
     // Memory that PyTorch doesn't own, or has lent to NumPy, isn't resizable.

@@ -7,6 +7,10 @@
 
 namespace slimgrad::detail {
 
+/// Replaces the arguments on top of `stack` with the results and returns true, or leaves them and returns false where
+/// nothing would be saved. The work is done by `slimgrad::` operators, which a tape can record like any other.
+using Substitute = bool (*)(torch::jit::Stack& stack);
+
 bool substitute_convolution(torch::jit::Stack& stack);
 bool substitute_batch_norm(torch::jit::Stack& stack);
 bool substitute_relu(torch::jit::Stack& stack, bool in_place);

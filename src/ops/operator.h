@@ -7,7 +7,6 @@
 // serves second derivatives, dual and batched gradients, other devices and unusual layouts.
 #pragma once
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/saved_variable.h>
 #include <torch/library.h>
@@ -62,12 +61,6 @@ bool replace_arguments(torch::jit::Stack& stack, size_t count, Results... result
   torch::jit::push(stack, std::move(results)...);
   return true;
 }
-
-/// While it lives, neither autograd nor an interceptor sees the operators that a kernel calls.
-class KernelGuard {
-  at::AutoDispatchBelowADInplaceOrView below_autograd_;
-  c10::impl::ExcludeDispatchKeyGuard unseen_{kInterceptKey};
-};
 
 /// The backward of one of our operators. Autograd owns it, and may call it on any thread.
 class BackwardNode : public torch::autograd::Node {

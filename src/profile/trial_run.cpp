@@ -2,9 +2,9 @@
 
 #include <ATen/Context.h>
 #include <slimgrad/bytes.h>
-#include <torch/csrc/autograd/graph_task.h>
 
-#include "tape/operator_info.h"
+#include "rules/op_rule.h"
+#include "torch/autograd_state.h"
 #include "torch/kernel_state.h"
 #include "torch/stack.h"
 
@@ -13,10 +13,6 @@ namespace {
 
 // Smaller tensors may be counters and flags that steer the program.
 constexpr int64_t kLeastSkippedWriteBytes = 4_KiB;
-
-bool is_in_backward() {
-  return torch::autograd::get_current_graph_task_id() != -1;
-}
 
 // Norms move their running statistics although their schemas don't say so.
 bool is_running_statistic(const c10::Argument& argument) {
@@ -148,7 +144,7 @@ void TrialRun::intercept(const OperatorCall& call) {
     undo_log_.record_contents(tensor);
   }
 
-  if (decomposes(call.op, call.keys) || info_of(call.op).substitute != nullptr) {
+  if (call.decomposes() || rule_of(call.op).substitute != nullptr) {
     call.proceed();
   } else {
     call.proceed_unseen();

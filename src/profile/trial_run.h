@@ -7,7 +7,6 @@
 #include <unordered_set>
 
 #include "replay/undo_log.h"
-#include "tape/saved_records.h"
 #include "torch/intercept.h"
 
 namespace slimgrad::detail {

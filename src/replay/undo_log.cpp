@@ -4,9 +4,9 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
-#include <mutex>
 
 #include "checkpoint/fingerprints.h"
+#include "replay/generators.h"
 #include "torch/kernel_state.h"
 #include "torch/view.h"
 
@@ -21,11 +21,6 @@ bool should_take_back(const at::Tensor& tensor, const at::Tensor& data) {
 
 }  // namespace
 
-at::Generator snapshot_of(at::Generator generator) {
-  const std::scoped_lock lock(generator.mutex());
-  return generator.clone();
-}
-
 void UndoLog::record_generator(const at::Generator& generator) {
   if (std::ranges::any_of(generators_, [&](const auto& entry) { return entry.first == generator; })) return;
   generators_.emplace_back(generator, snapshot_of(generator));
@@ -36,7 +31,7 @@ void UndoLog::record_version(const at::Tensor& tensor) {
   if (counter.enabled()) versions_.emplace_back(counter, counter.current_version());
 }
 
-void UndoLog::record_contents(const at::Tensor& tensor) {
+void UndoLog::record_contents(const at::Tensor& tensor, at::Tensor memory) {
   const auto is_recorded = [&](const Contents& entry) {
     return memory_id(entry.target) == memory_id(tensor) && is_plain(tensor) && View(entry.target) == View(tensor);
   };
@@ -44,7 +39,7 @@ void UndoLog::record_contents(const at::Tensor& tensor) {
   const OwnOperatorsGuard unseen;
   at::Tensor target = tensor.has_storage() ? tensor.variable_data() : tensor;
   const c10::NoGradGuard no_grad;
-  at::Tensor before = target.clone();
+  at::Tensor before = memory.defined() ? memory.copy_(target) : target.clone();
   contents_.push_back({std::move(target), std::move(before)});
 }
 
@@ -76,10 +71,9 @@ void UndoLog::forget_dead() {
 
 void UndoLog::rewind_generators(UndoLog* redo) const {
   const OwnOperatorsGuard unseen;
-  for (auto [generator, before] : generators_) {  // NOLINT(performance-for-range-copy): a handle that can be set
+  for (const auto& [generator, before] : generators_) {
     if (redo != nullptr) redo->record_generator(generator);
-    const std::scoped_lock lock(generator.mutex());
-    generator.set_state(before.get_state());
+    restore_generator(generator, before);
   }
 }
 

@@ -18,7 +18,8 @@ class UndoLog {
  public:
   void record_generator(const at::Generator& generator);
   void record_version(const at::Tensor& tensor);
-  void record_contents(const at::Tensor& tensor);
+  /// The copy is made in `memory`, if that is given.
+  void record_contents(const at::Tensor& tensor, at::Tensor memory = {});
 
   /// Which memory the tensor looks at, and how. Other memory of another shape is never taken back: it is a sharded
   /// weight's, or a lazy layer's, whose owner remembers having given it.
@@ -52,8 +53,5 @@ class UndoLog {
   std::vector<std::pair<at::Tensor, GraphEdge>> histories_;
   std::vector<std::pair<c10::Storage, c10::Storage>> allocations_;  // each with a copy
 };
-
-/// A copy of the generator's state, taken under its lock.
-at::Generator snapshot_of(at::Generator generator);
 
 }  // namespace slimgrad::detail

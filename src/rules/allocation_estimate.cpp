@@ -1,5 +1,5 @@
 // PyTorch's meta kernels know every result's shape, but under Python many are written in Python and take a second to
-// load. So the operators whose results can dwarf their inputs have a rule here.
+// load. So the operators whose results can dwarf their inputs have a `ResultSize` in their rule.
 #include "rules/allocation_estimate.h"
 
 #include <ATen/Context.h>
@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "rules/op_rule.h"
 #include "torch/stack.h"
 #include "torch/view.h"
 
@@ -18,17 +19,17 @@ namespace {
 
 constexpr size_t kMostRememberedCalls = 65536;
 
-struct Appetites {
+struct KnownAllocations {
   std::mutex mutex;
   ska::flat_hash_map<size_t, int64_t> by_call;
 };
 
-Appetites& appetites() {
-  static auto* const instance = new Appetites;  // never destroyed: threads may outlive static objects
+KnownAllocations& known_allocations() {
+  static auto* const instance = new KnownAllocations;  // never destroyed: threads may outlive static objects
   return *instance;
 }
 
-/// The rules. The arguments haven't been checked yet, so nothing may be assumed of them.
+/// The arguments haven't been checked yet, so nothing may be assumed of them.
 class UnseenCall {
  public:
   UnseenCall(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) : op_(op), arguments_(arguments) {
@@ -42,18 +43,19 @@ class UnseenCall {
 
   [[nodiscard]] int64_t bytes() const {
     const c10::FunctionSchema& schema = op_.schema();
-    const std::string& name = schema.name();
-    if (name == "aten::resize_") return product_of("size") * element_bytes();
+    if (size_ == kResized) return product_of("size") * element_bytes();
     if (schema.returns().empty() || schema.returns()[0].alias_info() != nullptr) return 0;
     if (tensors_.empty()) return product_of("size") * element_bytes();
     if (op_.hasTag(at::Tag::pointwise)) return broadcast_count(tensors_) * element_bytes();
-    if (name == "aten::cat") return input_bytes_;
+    if (size_ == kConcatenated) return input_bytes_;
     if (const int64_t count = gathered_count(); count > 0) return count * tensors_[0].element_size();
     if (const int64_t count = product_count(); count > 0) return 2 * count * element_bytes();
     return input_bytes_ + std::max(largest_bytes_, enlarged_count() * tensors_[0].element_size());
   }
 
  private:
+  using enum ResultSize;
+
   [[nodiscard]] c10::IValue argument(std::string_view name) const {
     const auto index = op_.schema().argumentIndexWithName(name);
     return index && static_cast<size_t>(*index) < arguments_.size() ? arguments_[*index] : c10::IValue();
@@ -91,13 +93,12 @@ class UnseenCall {
   }
 
   [[nodiscard]] int64_t gathered_count() const {
-    const std::string& name = op_.schema().name();
     const at::Tensor& table = tensors_.front();
     const at::Tensor& index = tensors_.back();
-    if (name == "aten::gather" || name == "aten::take") return index.numel();
-    if (name == "aten::index_select") return slice_count(table, product_of("dim")) * index.numel();
-    if (name == "aten::embedding_dense_backward" && table.dim() > 0) return product_of("num_weights") * table.size(-1);
-    if (name != "aten::index" || table.numel() == 0) return 0;
+    if (size_ == kLikeIndex) return index.numel();
+    if (size_ == kSelectedSlices) return slice_count(table, product_of("dim")) * index.numel();
+    if (size_ == kEmbeddingTable && table.dim() > 0) return product_of("num_weights") * table.size(-1);
+    if (size_ != kIndexed || table.numel() == 0) return 0;
     int64_t count = table.numel();
     const auto indices = arguments_[1].toListRef();
     for (int64_t dim = 0; dim < std::min(std::ssize(indices), table.dim()); ++dim) {
@@ -108,29 +109,28 @@ class UnseenCall {
   }
 
   [[nodiscard]] int64_t product_count() const {
-    if (!op_.schema().name().ends_with("mm") || tensors_.size() < 2 || tensors_.back().dim() < 2) return 0;
+    if (size_ != kProduct || tensors_.size() < 2 || tensors_.back().dim() < 2) return 0;
     return slice_count(tensors_.end()[-2], -1) * tensors_.back().size(-1);
   }
 
   /// For convolutions, resampling and their like.
   [[nodiscard]] int64_t enlarged_count() const {
-    const std::string& name = op_.schema().name();
     const at::Tensor& input = tensors_.front();
     if (input.dim() < 3) return 0;
-    if (name == "aten::im2col") return input.numel() * product_of("kernel_size");
-    if (name.find("conv") == std::string::npos || name.ends_with("backward") || tensors_.size() < 2 ||
-        tensors_[1].dim() < 2) {
+    if (size_ == kUnfolded) return input.numel() * product_of("kernel_size");
+    if (size_ != kConvolved || tensors_.size() < 2 || tensors_[1].dim() < 2) {
       return std::max(input.size(0) * input.size(1) * product_of("output_size"), product_of("input_size"));
     }
     const at::Tensor& weight = tensors_[1];
     const int64_t strides = std::max<int64_t>(product_of("stride"), 1);
     const c10::IValue flag = argument("transposed");
-    const bool transposed = flag.isBool() ? flag.toBool() : name.find("transpose") != std::string::npos;
+    const bool transposed = flag.isBool() ? flag.toBool() : op_.schema().name().find("transpose") != std::string::npos;
     if (!transposed) return slice_count(input, 1) * weight.size(0) / strides;
     return slice_count(input, 1) * weight.size(1) * std::max<int64_t>(product_of("groups"), 1) * strides;
   }
 
   const c10::OperatorHandle& op_;
+  ResultSize size_ = rule_of(op_).result_size;
   c10::ArrayRef<c10::IValue> arguments_;
   c10::SmallVector<at::Tensor, 4> tensors_;
   int64_t input_bytes_ = 0;
@@ -164,14 +164,14 @@ size_t hash_of_call(const void* op, c10::ArrayRef<c10::IValue> arguments) {
 }
 
 std::optional<int64_t> remembered_allocation(size_t call) {
-  Appetites& known = appetites();
+  KnownAllocations& known = known_allocations();
   const std::scoped_lock lock(known.mutex);
   const auto found = known.by_call.find(call);
   return found == known.by_call.end() ? std::nullopt : std::optional(found->second);
 }
 
 void remember_allocation(size_t call, int64_t bytes) {
-  Appetites& known = appetites();
+  KnownAllocations& known = known_allocations();
   const std::scoped_lock lock(known.mutex);
   if (known.by_call.size() >= kMostRememberedCalls) known.by_call.clear();
   known.by_call[call] = bytes;

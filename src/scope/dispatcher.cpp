@@ -1,103 +1,138 @@
 #include "scope/dispatcher.h"
 
 #include <pthread.h>
-#include <torch/csrc/autograd/function_hook.h>
 
-#include <cstdlib>
-
-#include "torch/placement.h"
+#include "scope/call_monitor.h"
+#include "scope/record_operator.h"
 #include "torch/stack.h"
 
 namespace slimgrad::detail {
 namespace {
 
-thread_local ScopeDispatcher* outermost_session = nullptr;
-thread_local int pause_depth = 0;
+constexpr int kMostNoGradOperators = 256;
 
-bool is_disabled() {
-  const char* value = std::getenv("SLIMGRAD_DISABLE");
-  return value != nullptr && *value != '\0' && std::string_view(value) != "0";
-}
+// Plain pointers are for comparing: they spare each operator the cost of locking a weak one.
+struct ThreadInScope {
+  std::weak_ptr<ScopeDispatcher> dispatcher;
+  const ScopeDispatcher* address = nullptr;
+  /// On an accelerator's autograd thread: the one backward for which it is in the scope.
+  BackwardId only_in = BackwardId::kNone;
 
-/// PyTorch's operator refuses what it saved once that is changed in place. So does its substitute, which saves less.
-struct CheckBeforeBackward final : torch::autograd::FunctionPreHook {
-  explicit CheckBeforeBackward(const at::Tensor& tensor) : version(tensor) {}
-
-  torch::autograd::variable_list operator()(const torch::autograd::variable_list& gradients) override {
-    version.enforce();
-    return gradients;
+  [[nodiscard]] bool is_in(const ScopeDispatcher* other) const {
+    return address == other && (only_in == BackwardId::kNone || only_in == current_backward());
   }
-
-  VersionCheck version;
 };
 
-/// The arguments that PyTorch's own operator saves as they are.
-c10::SmallVector<at::Tensor, 2> saved_by_original(const OperatorInfo& info, c10::ArrayRef<c10::IValue> arguments) {
-  if (info.name.starts_with("max_pool")) return {arguments[0].toTensor()};
-  if (info.name != "cross_entropy_loss") return {};
-  c10::SmallVector<at::Tensor, 2> saved;
-  const at::Tensor& target = arguments[1].toTensor();
-  if (target.dim() == 1 || target.dim() == 3 || target.is_contiguous()) saved.push_back(target);  // or else a copy
-  if (arguments[2].isTensor() && arguments[2].toTensor().defined()) saved.push_back(arguments[2].toTensor());
-  return saved;
-}
+thread_local ThreadInScope thread_in_scope;
 
 }  // namespace
 
-ScopeDispatcher::ScopeDispatcher(std::shared_ptr<ScopeState> scope) : scope_(std::move(scope)) {
-  if (is_disabled() || ScopesIgnored::is_on()) return;
-  if (outermost_session != nullptr) {
-    inner_scopes_ = outermost_session->inner_scopes_;
-    inner_scopes_->push_back(scope_);
-    if (outermost_session->step_) outermost_session->step_->join(scope_);
-    return;
-  }
+std::shared_ptr<ScopeDispatcher> ScopeDispatcher::enter(std::shared_ptr<ScopeState> scope) {
   // A worker that is forked inside a scope never leaves it.
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { outermost_session = nullptr; });
-  inner_scopes_ = std::make_shared<std::vector<std::shared_ptr<ScopeState>>>();
-  step_ = scope_->running_step();
-  if (!step_ || step_->is_spent(/*at_entry=*/true)) start_step(step_ ? step_->device() : at::kCPU);
-  guard_.emplace(*this);
-  outermost_session = this;
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { thread_in_scope = {}; });
+  std::shared_ptr<ScopeDispatcher> dispatcher(new ScopeDispatcher(std::move(scope)));
+  const auto step = dispatcher->step_ = dispatcher->scope_->running_step();
+  if (!step || step->is_over(/*at_entry=*/true)) dispatcher->start_step(step ? step->device() : at::kCPU);
+  dispatcher->step_->set_dispatcher(dispatcher);
+  thread_in_scope = {dispatcher, dispatcher.get()};
+  return dispatcher;
 }
 
-ScopeDispatcher::~ScopeDispatcher() {
-  if (outermost_session == this) outermost_session = nullptr;
-  if (guard_ || !inner_scopes_) return;
-  const auto found = std::ranges::find(*inner_scopes_, scope_);
-  if (found != inner_scopes_->end()) inner_scopes_->erase(found);
+std::shared_ptr<ScopeDispatcher> ScopeDispatcher::current() {
+  auto dispatcher = thread_in_scope.dispatcher.lock();
+  return dispatcher && !dispatcher->has_left_ && thread_in_scope.is_in(dispatcher.get()) ? dispatcher : nullptr;
+}
+
+std::shared_ptr<Step> ScopeDispatcher::current_step() {
+  const auto dispatcher = current();
+  return dispatcher ? dispatcher->step_ : nullptr;
+}
+
+std::shared_ptr<Step> ScopeDispatcher::step_recording(Arguments arguments) {
+  const auto self = current();
+  if (!self || self->step_->is_locked_by_this_thread()) return nullptr;
+  return self->is_recording(thread_mode()) && self->prepare_step(arguments) ? self->step_ : nullptr;
+}
+
+const std::shared_ptr<std::atomic<int>>& ScopeDispatcher::pauses_of_this_thread() {
+  thread_local const auto pauses = std::make_shared<std::atomic<int>>(0);
+  return pauses;
+}
+
+bool ScopeDispatcher::records_backward_of(Step& step) {
+  if (!c10::GradMode::is_enabled() || thread_mode() != ThreadMode::kCreateGraph) return false;
+  if (const auto self = current()) return self->step_.get() == &step && self->is_recording(ThreadMode::kCreateGraph);
+  // Autograd's thread for an accelerator inherits the dispatch key, and nothing else, from the thread that is waiting.
+  const auto waiting = step.dispatcher();
+  if (step.device().is_cpu() || !waiting || waiting->has_left_ || !is_intercept_key_included()) return false;
+  thread_in_scope = {waiting, waiting.get(), current_backward()};
+  at_end_of_backward([guard = std::make_shared<std::optional<InterceptGuard>>(waiting)] { guard->reset(); });
+  return records_backward_of(step);
+}
+
+void ScopeDispatcher::add_inner_scope(const std::shared_ptr<ScopeState>& scope) {
+  const std::scoped_lock lock(mutex_);
+  inner_scopes_.push_back(scope);
+  step_->join(scope);
+}
+
+void ScopeDispatcher::remove_inner_scope(const std::shared_ptr<ScopeState>& scope) {
+  const std::scoped_lock lock(mutex_);
+  inner_scopes_.erase(std::ranges::find(inner_scopes_, scope));
 }
 
 std::optional<BudgetError> ScopeDispatcher::leave() {
-  if (!step_) return std::nullopt;
-  auto refusal = step_->end_forward();
-  if (steps_trained_ == 0) return refusal;
+  const std::scoped_lock lock(mutex_);
+  has_left_ = true;
+  auto error = step_->end_forward();
   // A scope around a whole run has had its warning. An error at the end would only lose the result.
-  return step_->has_saved() ? std::nullopt : earlier_refusal_;
+  if (steps_trained_ > 0) return step_->lifetime().has_saved() ? std::nullopt : first_steps_error_;
+  if (error && !step_->has_trained()) return undo_.undo(*error);
+  return error;
 }
 
 void ScopeDispatcher::abandon() {
+  const std::scoped_lock lock(mutex_);
+  has_left_ = true;
   // The exception may keep the graph alive, and the next forward shouldn't share its budget with that.
-  if (step_ && owns_step_) step_->finish();
-}
-
-Step* ScopeDispatcher::current_step() {
-  return outermost_session == nullptr ? nullptr : outermost_session->step_.get();
-}
-
-void ScopeDispatcher::pause(bool paused) {
-  pause_depth += paused ? 1 : -1;
+  if (has_started_step_) step_->finish();
 }
 
 void ScopeDispatcher::start_step(c10::Device device) {
-  if (step_) step_->finish();
+  const std::scoped_lock lock(mutex_);
+  // A graph that may yet get its backward stays under its own step, whose meter goes on counting the new one too.
+  const bool awaits_backward = step_ && step_->device() == device && step_->lifetime().waiting_bytes() > 0 &&
+                               !step_->lifetime().has_run_backward();
+  if (step_ && !awaits_backward) step_->finish();
   step_ = Step::start(scope_, device);
-  owns_step_ = true;
-  for (const auto& inner : *inner_scopes_) step_->join(inner);
+  step_->set_dispatcher(weak_from_this());
+  has_started_step_ = true;
+  for (const auto& inner : inner_scopes_) step_->join(inner);
+}
+
+// See Note [Where a scope listens].
+bool ScopeDispatcher::is_recording(ThreadMode mode) {
+  if (*pauses_of_this_thread() > 0 || CallMonitor::is_in_unrecorded_call()) return false;
+  switch (mode) {
+    case ThreadMode::kForward:
+      no_grad_operators_in_a_row_ = 0;
+      return true;
+    case ThreadMode::kOtherHooks:
+      no_grad_operators_in_a_row_ = 0;
+      return step_->has_goal();  // without one, nothing as dear as a block is replayed
+    case ThreadMode::kCreateGraph:
+      return !step_->is_over(/*at_entry=*/false);
+    case ThreadMode::kNoGrad:
+      if (CallMonitor::is_in_call()) return true;
+      return step_->has_goal() && step_->lifetime().has_saved() && !step_->lifetime().has_run_backward() &&
+             !step_->is_over(/*at_entry=*/false) && ++no_grad_operators_in_a_row_ <= kMostNoGradOperators;
+    default:
+      return false;
+  }
 }
 
 // A step manages one stream of one device: the first accelerator that it meets, or else the CPU.
-bool ScopeDispatcher::prepare_step(c10::ArrayRef<c10::IValue> arguments) {
+bool ScopeDispatcher::prepare_step(Arguments arguments) {
   const bool has_left_stream = !step_->is_on_its_stream();
   // Plain PyTorch would hold a saved tensor until backward, so the program may not have done this.
   if (has_left_stream) record_current_stream(arguments, step_->device());
@@ -116,39 +151,49 @@ bool ScopeDispatcher::prepare_step(c10::ArrayRef<c10::IValue> arguments) {
     }
   });
   if (!plain) return false;
-  if (step_->is_spent(/*at_entry=*/false)) {
-    if (step_->has_saved()) earlier_refusal_ = ++steps_trained_ == 1 ? step_->end_forward() : std::nullopt;
-    start_step(step_->device());
-  }
   const c10::Device target = requested_accelerator(arguments).value_or(device.value_or(at::kCPU));
-  const bool moves = step_->device().is_cpu() || (has_left_stream && !step_->has_saved());
-  if (moves && !target.is_cpu() && !is_capturing(target)) start_step(target);
+  if (!CallMonitor::is_in_call() && !is_in_backward()) {
+    if (step_->is_over(/*at_entry=*/false)) {
+      const std::scoped_lock lock(mutex_);
+      if (step_->lifetime().has_saved())
+        first_steps_error_ = ++steps_trained_ == 1 ? step_->end_forward() : std::nullopt;
+      start_step(step_->device());
+    }
+    const bool moves = step_->device().is_cpu() || (has_left_stream && !step_->lifetime().has_saved());
+    if (moves && !target.is_cpu() && !is_capturing(target)) start_step(target);
+  }
   return device.value_or(has_scalar ? at::kCPU : target) == step_->device() && step_->is_on_its_stream();
 }
 
-bool ScopeDispatcher::try_substitute(const OperatorCall& call, const OperatorInfo& info) {
-  // See SavedRecord::borrowed.
-  if (info.name == "cross_entropy_loss" && !step_->knows_history_of(call.arguments()[0].toTensor())) return false;
-  const auto checked = saved_by_original(info, call.arguments());
-  if (!info.substitute(call.stack)) return false;
-  for (const at::Tensor& tensor : checked) {
-    call.results()[0].toTensor().grad_fn()->add_pre_hook(std::make_unique<CheckBeforeBackward>(tensor));
-  }
+bool ScopeDispatcher::try_substitute(const OperatorCall& call, const OpRule& rule) {
+  if (call.awaits_autocast() || !prepare_step(call.arguments())) return false;
+  if (rule.substitute_takes_over_input && !step_->knows_history_of(call.arguments()[0].toTensor())) return false;
+  const auto arguments = rule.check_as_original != nullptr ? call.arguments().vec() : std::vector<c10::IValue>();
+  if (!rule.substitute(call.stack)) return false;
+  if (rule.check_as_original != nullptr) rule.check_as_original(arguments, call.results()[0].toTensor());
   return true;
 }
 
-void ScopeDispatcher::intercept(const OperatorCall& call) {
-  if (outermost_session != this || pause_depth > 0 || step_->is_own_turn() || !is_plain_forward())
+void ScopeDispatcher::route(const OperatorCall& call, const OpRule& rule, ThreadMode mode) {
+  if (rule.is_note) {
+    if (call.ends_sharded_block()) step_->end_block();
     return call.proceed_unseen();
-  const OperatorInfo& info = info_of(call.op);
-  if (ends_sharded_block(info, call.arguments())) step_->end_block();
-  if (info.substitute != nullptr && !call.keys.has_any(c10::autocast_dispatch_keyset) &&
-      prepare_step(call.arguments()) && try_substitute(call, info)) {
-    return;
   }
-  if (decomposes(call.op, call.keys)) return call.proceed();
-  if (info.view || !prepare_step(call.arguments())) return call.proceed_unseen();
-  step_->record(call, info);
+  const bool is_recorded = is_recording(mode);
+  if (is_recorded && mode == ThreadMode::kForward && rule.substitute != nullptr && try_substitute(call, rule)) return;
+  if ((is_recorded || CallMonitor::is_in_call()) && (rule.is_wrapper || call.decomposes())) return call.proceed();
+  if (!is_recorded || rule.is_view || !prepare_step(call.arguments())) return call.proceed_unseen();
+  record_operator(std::shared_ptr<Step>(step_), call, rule);
+}
+
+void ScopeDispatcher::intercept(const OperatorCall& call) {
+  if (!thread_in_scope.is_in(this) || step_->is_locked_by_this_thread()) return call.proceed_unseen();
+  const ThreadMode mode = thread_mode();
+  if (mode == ThreadMode::kBackward && !CallMonitor::is_in_call()) return call.proceed_unseen();
+  const OpRule& rule = rule_of(call.op);
+  const bool may_be_refused = step_->has_budget() && steps_trained_ == 0 && !step_->has_trained();
+  if (!may_be_refused || is_in_backward()) return route(call, rule, mode);
+  undo_.around(call, rule, step_->is_known(), [&] { route(call, rule, mode); });
 }
 
 }  // namespace slimgrad::detail

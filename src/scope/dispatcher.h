@@ -1,45 +1,71 @@
-// A thread's stay in a scope.
+// Sorts the operators of a thread that is in a scope into those to pass on, to replace and to record.
+//
+// Note [Where a scope listens]
+// It sees every operator of the thread between entering and leaving, and what it does depends on the ThreadMode:
+//  - In an ordinary forward it replaces some operators with ours, records all, and takes over what they save.
+//  - A backward that builds a graph is recorded like a forward, also where it runs on an accelerator's own thread.
+//  - Under someone else's saved-tensor hooks it records without taking what is saved, so that what comes out of a
+//    checkpointed block has a history. It replaces nothing there, since the block's second run wouldn't.
+//  - Without grad mode it records the forward of a custom function, and short stretches in the middle of a forward.
+//    A long stretch is a teacher, a rollout or an optimiser, and is no part of what backward needs.
+//  - In any other backward, and under transforms, it passes everything on.
+// Memory is counted in every mode, and after the scope is left too: that is the meter's job and needs no dispatcher.
 #pragma once
 
+#include "scope/forward_undo.h"
 #include "scope/state.h"
 #include "scope/step.h"
 #include "torch/intercept.h"
 
 namespace slimgrad::detail {
 
-/// Sorts the thread's operators into those to pass on, to replace and to record, and starts a step whenever one is due.
-/// An inner session only joins its scope to the steps of the outermost. Used by one thread.
-class ScopeDispatcher final : public Interceptor {
+/// Belongs to a thread's outermost entry into a scope, and starts a step whenever one is due. Inner entries only join
+/// their scopes to its steps. Operators come from that thread, but any thread may leave.
+class ScopeDispatcher final : public Interceptor, public std::enable_shared_from_this<ScopeDispatcher> {
  public:
-  explicit ScopeDispatcher(std::shared_ptr<ScopeState> scope);
-  ~ScopeDispatcher() override;
-  ScopeDispatcher(const ScopeDispatcher&) = delete;
-  ScopeDispatcher& operator=(const ScopeDispatcher&) = delete;
+  /// Makes a dispatcher this thread's. The caller installs it as an interceptor.
+  static std::shared_ptr<ScopeDispatcher> enter(std::shared_ptr<ScopeState> scope);
+  static std::shared_ptr<ScopeDispatcher> current();
 
-  /// Returns the error to throw, if any.
+  void add_inner_scope(const std::shared_ptr<ScopeState>& scope);
+  void remove_inner_scope(const std::shared_ptr<ScopeState>& scope);
+
+  /// Returns the error to throw, if any. What the refused forward changed is then undone.
   std::optional<BudgetError> leave();
-
   /// Forward has failed.
   void abandon();
 
   void intercept(const OperatorCall& call) override;
 
-  /// The step that this thread is recording, if any.
-  static Step* current_step();
-  static void pause(bool paused);
+  /// The step that this thread is in, if any.
+  static std::shared_ptr<Step> current_step();
+  /// The step that would record an operator with these arguments now, if any.
+  static std::shared_ptr<Step> step_recording(Arguments arguments);
+  /// Whether this thread is in a backward whose operators `step` records.
+  static bool records_backward_of(Step& step);
+  /// How many Paused guards the thread has.
+  static const std::shared_ptr<std::atomic<int>>& pauses_of_this_thread();
 
  private:
-  void start_step(c10::Device device);
-  bool prepare_step(c10::ArrayRef<c10::IValue> arguments);
-  bool try_substitute(const OperatorCall& call, const OperatorInfo& info);
+  explicit ScopeDispatcher(std::shared_ptr<ScopeState> scope) : scope_(std::move(scope)) {}
 
-  std::shared_ptr<ScopeState> scope_;
-  std::shared_ptr<std::vector<std::shared_ptr<ScopeState>>> inner_scopes_;  // shared with the outermost session
+  void start_step(c10::Device device);
+  bool is_recording(ThreadMode mode);
+  bool prepare_step(Arguments arguments);
+  bool try_substitute(const OperatorCall& call, const OpRule& rule);
+  void route(const OperatorCall& call, const OpRule& rule, ThreadMode mode);
+
+  const std::shared_ptr<ScopeState> scope_;
+  std::atomic<bool> has_left_ = false;
+  int no_grad_operators_in_a_row_ = 0;
+
+  std::recursive_mutex mutex_;  // for the rest, which only the entering thread reads without it
+  std::vector<std::shared_ptr<ScopeState>> inner_scopes_;
   std::shared_ptr<Step> step_;
-  bool owns_step_ = false;
+  bool has_started_step_ = false;
   int steps_trained_ = 0;
-  std::optional<BudgetError> earlier_refusal_;  // of a step whose backward ran inside the scope
-  std::optional<InterceptGuard> guard_;
+  std::optional<BudgetError> first_steps_error_;  // of a step whose backward ran inside the scope
+  ForwardUndo undo_;
 };
 
 }  // namespace slimgrad::detail

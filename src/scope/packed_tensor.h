@@ -1,4 +1,4 @@
-// What autograd holds in place of a tensor that an operator in a scope saved.
+// What autograd holds in place of a tensor that was saved in a scope.
 #pragma once
 
 #include "tape/tape.h"
@@ -8,6 +8,7 @@ namespace slimgrad::detail {
 
 class Step;
 
+/// Owned by the autograd node that saved the tensor. It keeps its step alive.
 class PackedTensor final : public SavedTensor {
  public:
   explicit PackedTensor(const at::Tensor& tensor) : entry{tensor}, version_(tensor) {}
@@ -15,12 +16,12 @@ class PackedTensor final : public SavedTensor {
   PackedTensor(const PackedTensor&) = delete;
   PackedTensor& operator=(const PackedTensor&) = delete;
 
-  /// The tape has taken `entry` in as `save`. An input that stays as it is stays the very tensor, as in plain PyTorch,
-  /// so that backward sees a `.data` that was assigned meanwhile.
-  /// Returns how much it counts towards the step's being alive.
-  int64_t bind(std::shared_ptr<Step> step, const SavedRecord& save, bool is_input);
+  /// The tape has made `record` of `entry`, so the tensor is let go of, unless it is to stay as it is. An input then
+  /// stays the very tensor, as in plain PyTorch, so that backward sees a `.data` that was assigned meanwhile.
+  /// Returns the bytes that it counts for in the StepLifetime.
+  int64_t bind(std::shared_ptr<Step> step, const SavedRecord& record, bool is_input);
 
-  /// The operator has failed, so this may be a result of the node that owns us.
+  /// The operator has failed. The tensor is detached, since it may be a result of the node that owns us.
   void abandon() { entry.tensor = entry.tensor.tensor_data(); }
 
   at::Tensor unpack() override;
@@ -30,26 +31,18 @@ class PackedTensor final : public SavedTensor {
  private:
   std::optional<VersionCheck> version_;
   std::shared_ptr<Step> step_;
-  int64_t weight_bytes_ = 0;
+  int64_t counted_bytes_ = 0;
   std::optional<bool> required_grad_;  // of a leaf
 };
 
-/// Collects what one operator saves. Nothing is done with it until the operator returns: RReLU fills its noise after
-/// autograd has saved it.
-class SaveCollector {
- public:
-  SaveCollector();
-  ~SaveCollector();
-  SaveCollector(const SaveCollector&) = delete;
-  SaveCollector& operator=(const SaveCollector&) = delete;
-
-  /// Hands what it packs to its thread's collector. There is only one, so that a HookStack can prepare it once.
-  static const std::shared_ptr<SavedTensorHook>& hook();
+/// Packs and collects what one call saves. Nothing more is done with it until the call returns, since RReLU fills its
+/// noise after autograd has saved it.
+struct SaveCollector final : SavedTensorHook {
+  std::shared_ptr<SavedTensor> pack(const at::Tensor& tensor) override {
+    return saved.emplace_back(std::make_shared<PackedTensor>(tensor));
+  }
 
   c10::SmallVector<std::shared_ptr<PackedTensor>, 4> saved;
-
- private:
-  SaveCollector* outer_;
 };
 
 }  // namespace slimgrad::detail

@@ -13,11 +13,12 @@ namespace {
 using Treatment = Report::Treatment;
 
 std::string_view reason_for_keeping(const Tape& tape, const SavedRecord& save) {
-  if (save.origin == plan::kNone) return "it was made where the scope can't see: before it, or in a custom function";
+  if (save.origin == plan::kNone)
+    return "it was made where the scope can't see: before it, or by code that it doesn't follow";
   if (save.form == SavedRecord::Form::kAsItIs)
     return "keep() asked for it, or it may have been written through a pointer";
   const plan::Value& value = tape.trace().values[save.origin];
-  if (const auto obstacle = tape.values().obstacle_of(value.producer); !obstacle.empty()) return obstacle;
+  if (const auto reason = tape.not_replayable_reason(value.producer); !reason.empty()) return reason;
   if (value.bytes < tape.goal().min_evicted_bytes) return "it is too small to be worth a replay";
   if (value.released == plan::kNever) return "the program holds it anyway";
   return tape.goal().kind == plan::Goal::Kind::kFree ? "recomputing it takes time, and there is no budget"
@@ -27,11 +28,11 @@ std::string_view reason_for_keeping(const Tape& tape, const SavedRecord& save) {
 std::pair<Treatment, std::string_view> treatment_of(const Tape& tape, const SavedRecord& save) {
   if (save.form == SavedRecord::Form::kDropped) return {Treatment::kDropped, "backward reads only its shape"};
   if (save.form == SavedRecord::Form::kBits) return {Treatment::kPacked, "backward reads only its sign"};
-  if (save.compact) return {Treatment::kPacked, "a mask or a position in a window needs only a few bits"};
-  if (save.form == SavedRecord::Form::kValue && tape.values()[save.origin].offloaded) {
+  if (save.is_compact) return {Treatment::kPacked, "a mask or a position in a window needs only a few bits"};
+  if (save.form == SavedRecord::Form::kValue && tape.was_offloaded(save.origin)) {
     return {Treatment::kOffloaded, "its room was needed, and a copy was cheaper than recomputing it"};
   }
-  if (save.form == SavedRecord::Form::kValue && tape.values()[save.origin].evicted) {
+  if (save.form == SavedRecord::Form::kValue && tape.was_evicted(save.origin)) {
     return {Treatment::kRecomputed, tape.goal().kind == plan::Goal::Kind::kFree
                                         ? "it costs next to nothing to recompute"
                                         : "its room was needed"};
@@ -45,7 +46,7 @@ Report make_report(const Tape& tape, std::span<const ModulePath> places, int64_t
   Report report;
   ska::flat_hash_map<plan::ValueId, size_t> row_of_value;
   ska::flat_hash_map<const void*, size_t> row_of_storage;
-  for (const SavedRecord& save : tape.saves().all()) {
+  for (const SavedRecord& save : tape.saved_records()) {
     if (save.plain_bytes == 0) continue;
     const bool is_value = save.origin != plan::kNone;
     size_t index = report.rows.size();
@@ -55,8 +56,8 @@ Report make_report(const Tape& tape, std::span<const ModulePath> places, int64_t
     const auto [treatment, reason] = treatment_of(tape, save);
     if (index == report.rows.size()) {
       const plan::OpId op = is_value ? tape.trace().values[save.origin].producer : save.by;
-      report.rows.push_back({is_value ? tape.values().name_of(op) : "unseen code", places[op],
-                             at::DimVector(save.view.sizes()), save.view.dtype(), save.plain_bytes, treatment, reason});
+      report.rows.push_back({is_value ? tape.name_of(op) : "unseen code", places[op], at::DimVector(save.view.sizes()),
+                             save.view.dtype(), save.plain_bytes, treatment, reason});
     } else if (treatment > report.rows[index].treatment) {  // the operator that needs the most decides
       report.rows[index].treatment = treatment;
       report.rows[index].reason = reason;
@@ -74,8 +75,8 @@ Report make_report(const Tape& tape, std::span<const ModulePath> places, int64_t
   if (tape.goal().budget_bytes > 0) {
     stats.over_budget_bytes = std::max<int64_t>(peak_bytes - tape.goal().budget_bytes, 0);
   }
-  stats.recomputed_ops = tape.values().replay_count();
-  stats.recompute_seconds = tape.values().replay_seconds();
+  stats.recomputed_ops = tape.replay_count();
+  stats.recompute_seconds = tape.replay_seconds();
   return report;
 }
 

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "scope/module_path.h"
+#include "budget/module_path.h"
 #include "tape/tape.h"
 
 namespace slimgrad::detail {

@@ -1,6 +1,7 @@
 #include <slimgrad/scope.h>
 
 #include "scope/dispatcher.h"
+#include "scope/entry.h"
 #include "scope/state.h"
 
 namespace slimgrad {
@@ -8,7 +9,7 @@ namespace slimgrad {
 Scope::Scope(const ScopeOptions& options) : state_(std::make_shared<detail::ScopeState>(options)) {}
 
 Scope::Guard Scope::enter() const {
-  return Guard(std::make_unique<detail::ScopeDispatcher>(state_));
+  return Guard(std::make_unique<detail::ScopeEntry>(state_));
 }
 
 ScopeStats Scope::stats(bool worst) const {
@@ -23,8 +24,8 @@ const ScopeOptions& Scope::options() const {
   return state_->options();
 }
 
-Scope::Guard::Guard(std::unique_ptr<detail::ScopeDispatcher> session)
-    : session_(std::move(session)), exceptions_at_entry_(std::uncaught_exceptions()) {}
+Scope::Guard::Guard(std::unique_ptr<detail::ScopeEntry> entry)
+    : entry_(std::move(entry)), exceptions_at_entry_(std::uncaught_exceptions()) {}
 
 Scope::Guard::Guard(Guard&&) noexcept = default;
 
@@ -38,27 +39,27 @@ Scope::Guard::~Guard() noexcept(false) {
 }
 
 void Scope::Guard::leave() {
-  const auto session = std::move(session_);
-  if (!session) return;
-  if (auto refusal = session->leave()) throw std::move(*refusal);
+  const auto entry = std::move(entry_);
+  if (!entry) return;
+  if (auto error = entry->leave()) throw std::move(*error);
 }
 
 void Scope::Guard::abandon() noexcept {
-  if (const auto session = std::move(session_)) session->abandon();
+  if (const auto entry = std::move(entry_)) entry->abandon();
 }
 
 at::Tensor keep(const at::Tensor& tensor) {
-  detail::Step* const step = detail::ScopeDispatcher::current_step();
+  const auto step = detail::ScopeDispatcher::current_step();
   if (step != nullptr && tensor.defined() && detail::is_plain(tensor)) step->keep(tensor);
   return tensor;
 }
 
-Paused::Paused() {
-  detail::ScopeDispatcher::pause(true);
+Paused::Paused() : pauses_(detail::ScopeDispatcher::pauses_of_this_thread()) {
+  ++*pauses_;
 }
 
 Paused::~Paused() {
-  detail::ScopeDispatcher::pause(false);
+  --*pauses_;
 }
 
 }  // namespace slimgrad

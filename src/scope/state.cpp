@@ -16,15 +16,15 @@ ScopeState::ScopeState(const ScopeOptions& options) : options_(options) {
                     "slimgrad::Scope: a limit of ", *options.limit_bytes,
                     " bytes makes no sense. Give a positive number, such as 16_GiB, or kAutoLimit.");
   if (!options.offload) return;
-  store_ = OffloadBackend::open(*options.offload);
+  offload_backend_ = OffloadBackend::open(*options.offload);
   std::ignore = offload_on(at::kCPU);  // measures now what would otherwise take memory in the first step
 }
 
 plan::Offload ScopeState::offload_on(c10::Device device) const {
-  if (!store_ || !store_->relieves(device)) return {};
-  store_->recheck_capacity();
-  const double seconds_per_byte = transfer_seconds_per_byte(*store_, device);
-  return {seconds_per_byte, store_->capacity_bytes()};
+  if (!offload_backend_ || !offload_backend_->relieves(device)) return {};
+  offload_backend_->recheck_capacity();
+  const double seconds_per_byte = transfer_seconds_per_byte(*offload_backend_, device);
+  return {seconds_per_byte, offload_backend_->capacity_bytes()};
 }
 
 plan::Goal ScopeState::goal_on(c10::Device device) const {
@@ -69,7 +69,7 @@ void ScopeState::end(const Step& step, const std::shared_ptr<const Report>& repo
   const std::scoped_lock lock(mutex_);
   if (&step == last_begun_address_) last_begun_.reset();
   // A stretch that saved nothing, such as logging in a scope that stays entered, doesn't hide the last real step.
-  if (step.has_saved() || last_report_->rows.empty()) last_report_ = report;
+  if (step.lifetime().has_saved() || last_report_->rows.empty()) last_report_ = report;
   if (report->stats.peak_bytes >= worst_.peak_bytes) worst_ = report->stats;
 }
 
@@ -77,8 +77,9 @@ std::shared_ptr<const Report> ScopeState::last_report() const {
   std::unique_lock lock(mutex_);
   const auto step = last_begun_.lock();
   auto report = last_report_;
-  lock.unlock();  // a step's turn comes before this lock
-  return step && (step->has_saved() || report->rows.empty()) ? std::make_shared<const Report>(step->report()) : report;
+  lock.unlock();  // a step's lock is always taken before this one
+  return step && (step->lifetime().has_saved() || report->rows.empty()) ? std::make_shared<const Report>(step->report())
+                                                                        : report;
 }
 
 ScopeStats ScopeState::worst_stats() const {

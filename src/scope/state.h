@@ -26,9 +26,9 @@ class ScopeState {
   static ScopeState& of(const Scope& scope) { return *scope.state_; }
 
   [[nodiscard]] const ScopeOptions& options() const { return options_; }
-  PlanCache& history() { return history_; }
+  PlanCache& plans() { return plans_; }
   /// Null without `offload`.
-  [[nodiscard]] const std::shared_ptr<OffloadBackend>& store() const { return store_; }
+  [[nodiscard]] const std::shared_ptr<OffloadBackend>& offload_backend() const { return offload_backend_; }
 
   /// For a step that begins now.
   [[nodiscard]] plan::Goal goal_on(c10::Device device) const;
@@ -51,8 +51,8 @@ class ScopeState {
   [[nodiscard]] plan::Offload offload_on(c10::Device device) const;
 
   const ScopeOptions options_;
-  std::shared_ptr<OffloadBackend> store_;
-  PlanCache history_;
+  std::shared_ptr<OffloadBackend> offload_backend_;
+  PlanCache plans_;
   std::atomic<bool> evict_everything_ = false;
   std::atomic<bool> has_warned_ = false;
 

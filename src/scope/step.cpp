@@ -1,25 +1,72 @@
 #include "scope/step.h"
 
+#include "budget/budget_check.h"
+#include "scope/call_monitor.h"
+#include "scope/packed_tensor.h"
 #include "scope/state.h"
-#include "scope/step_lock.h"
+#include "torch/stack.h"
 
 namespace slimgrad::detail {
 namespace {
 
-// A graph is as good as gone once this little of what it saved waits: outputs that the loss didn't use keep theirs
-// until the program drops them, which may be after the next forward.
-constexpr int64_t kSavedPerStraggler = 4;
-// A scope that stays entered while nothing is trained starts afresh after this many operators.
-constexpr int64_t kMostIdleOperators = 4096;
-// Likewise where forwards are dropped without a backward, and one always outlives the start of the next.
-constexpr int64_t kMostDroppedOperators = 32768;
-constexpr int64_t kBytesPerByteBackedOff = 8;
-constexpr auto kLongestWaitForTurn = std::chrono::milliseconds(50);
+constexpr double kBackOffShare = 0.125;
+constexpr auto kLongestWaitForLock = std::chrono::milliseconds(50);
+
+int64_t largest_bytes(Arguments values) {
+  int64_t bytes = 0;
+  for_each_tensor(values,
+                  [&](const at::Tensor& tensor) { bytes = std::max(bytes, is_plain(tensor) ? bytes_of(tensor) : 0); });
+  return bytes;
+}
+
+/// A bit for each input that needs a gradient: whether it is a leaf that has one already.
+size_t gradient_flags_of(Arguments arguments) {
+  size_t flags = 0;
+  for_each_tensor(arguments, [&](const at::Tensor& input) {
+    if (!input.requires_grad()) return;
+    const at::Tensor base = base_of(input);
+    flags = 2 * flags + (base.is_leaf() && base.grad().defined() ? 1 : 0);
+  });
+  return flags;
+}
+
+/// Whether autograd, on its own, would have saved the very tensor and not a detached one.
+bool is_saved_as_input(const at::Tensor& tensor, const Call& call, Arguments results) {
+  const auto is_written = [&](size_t index) { return is_argument(tensor, call.arguments[index]); };
+  return is_argument(tensor, call.arguments) && !is_argument(tensor, results) &&
+         std::ranges::none_of(call.rule.declared_writes, is_written);
+}
 
 }  // namespace
 
+/// Holds the step's lock. Meanwhile memory is the tape's doing and no baseline, and its own pointers are no writes.
+class Step::Locked {
+ public:
+  explicit Locked(Step& step) : Locked(step, std::unique_lock(step.lock_)) {}
+  Locked(Step& step, std::adopt_lock_t adopt) : Locked(step, std::unique_lock(step.lock_, adopt)) {}
+
+  ~Locked() {
+    step_.handle_deferred_events();
+    step_.memory_.end_tapes_turn();
+  }
+
+  Locked(const Locked&) = delete;
+  Locked& operator=(const Locked&) = delete;
+
+ private:
+  Locked(Step& step, std::unique_lock<StepLock> lock)
+      : step_(step), lock_(std::move(lock)), trusted_(step.as_listener_) {
+    step_.memory_.end_programs_turn(step_.tape_->own_bytes());
+    step_.handle_deferred_events();
+  }
+
+  Step& step_;
+  std::unique_lock<StepLock> lock_;
+  TrustedAccessGuard trusted_;
+};
+
 Step::Step(const std::shared_ptr<ScopeState>& scope, c10::Device device)
-    : device_(device), scopes_{scope}, baselines_(device), match_(scope->history()) {
+    : device_(device), scopes_{scope}, memory_(device), match_(scope->plans()) {
   if (!is_capturing(device)) stream_ = current_stream(device);
 }
 
@@ -27,12 +74,11 @@ std::shared_ptr<Step> Step::start(const std::shared_ptr<ScopeState>& scope, c10:
   const plan::Goal goal = scope->goal_on(device);
   std::shared_ptr<Step> step(new Step(scope, device));
   step->as_listener_ = step;
-  step->tape_.emplace(Tape::Options{device, goal, scope->options().verify,
-                                    [&baselines = step->baselines_] { return baselines.live_bytes(); }, step});
-  step->tape_->offloads().set_store(scope->store());
-  step->watch_pressure();
-  step->pause();  // for what comes before the first operator that we see
-  step->forward_is_open_ = c10::GradMode::is_enabled();
+  step->tape_.emplace(Tape::Options{device, goal, scope->offload_backend(), scope->options().verify,
+                                    [&memory = step->memory_] { return memory.live_bytes(); }, step});
+  step->adopt_goal();
+  step->add_gap_op();  // for what comes before the first operator that we see
+  if (c10::GradMode::is_enabled()) step->forward_ = Forward::kOpen;
   scope->begin(step);
   step->log_entry_ = StepLog::enrol(step);
   return step;
@@ -42,137 +88,314 @@ Step::~Step() {
   finish();
 }
 
+void Step::adopt_goal() {
+  const plan::Goal& goal = tape_->goal();
+  has_goal_ = goal.kind != plan::Goal::Kind::kFree;
+  has_budget_ = goal.budget_bytes > 0;
+  if (!has_goal_) return;
+  memory_.meter()->call_above(goal.kind == plan::Goal::Kind::kBudget ? goal.budget_bytes : 0, weak_from_this());
+}
+
 void Step::join(const std::shared_ptr<ScopeState>& scope) {
-  const Lock turn(*this);
-  if (finished_ || std::ranges::find(scopes_, scope) != scopes_.end()) return;
+  const Locked locked(*this);
+  if (is_finished_ || std::ranges::find(scopes_, scope) != scopes_.end()) return;
   scopes_.push_back(scope);
   scope->begin(shared_from_this());
   if (scope->options().verify) tape_->start_verifying();
   const plan::Goal goal = tighter(tape_->goal(), scope->goal_on(device_));
   if (goal == tape_->goal()) return;
-  if (goal.offload != tape_->goal().offload) tape_->offloads().set_store(scope->store());
-  tape_->set_goal(goal);
-  watch_pressure();
-  if (match_.lesson() != nullptr) tape_->scheduler().follow(match_.lesson()->plan_for(goal), match_.is_exact());
+  tape_->set_goal(goal, scope->offload_backend());
+  adopt_goal();
+  if (auto plan = match_.plan_for(goal)) tape_->follow(std::move(plan), match_.is_exact());
 }
 
-// Messages.
-
-void Step::leave_message(DeferredEvent message) {
-  const std::scoped_lock lock(message_mutex_);
-  messages_.push_back(std::move(message));
-  has_messages_ = true;
+void Step::set_dispatcher(std::weak_ptr<ScopeDispatcher> dispatcher) {
+  const std::scoped_lock lock(lock_);
+  dispatcher_ = std::move(dispatcher);
 }
 
-void Step::read_messages() {
-  while (has_messages_) {
-    std::vector<DeferredEvent> messages;
-    {
-      const std::scoped_lock lock(message_mutex_);
-      messages.swap(messages_);
-      has_messages_ = false;
+std::shared_ptr<ScopeDispatcher> Step::dispatcher() {
+  const std::scoped_lock lock(lock_);
+  return dispatcher_.lock();
+}
+
+// Forward.
+
+Call Step::prepare(const OpRule& rule, const c10::OperatorHandle* op, Arguments arguments, CallSite& site) {
+  site.module = current_module_path();  // before the step's lock, since it takes Python's
+  const Locked locked(*this);
+  memory_.close_last_operator(*tape_);
+  tape_->collect_released(/*thorough=*/false, /*may_allocate=*/true);
+  Call call = tape_->prepare(rule, op, arguments);
+  note_new_operators(site.module, 0);
+  site.first_op = static_cast<plan::OpId>(tape_->trace().ops.size());
+  return call;
+}
+
+void Step::abandon(Call& call) {
+  const Locked locked(*this);
+  tape_->abandon(call);
+}
+
+void Step::commit(Call& call, const CallSite& site, Arguments results,
+                  c10::ArrayRef<std::shared_ptr<PackedTensor>> saved) {
+  const Locked locked(*this);
+  int64_t peak_bytes = memory_.take_baseline_bytes();
+  const std::vector<plan::Op>& ops = tape_->trace().ops;
+  if (call.opaque != nullptr) {  // running it again would take what the operators inside it took
+    for (size_t op = site.first_op; op < ops.size(); ++op)
+      peak_bytes = std::max(peak_bytes, ops[op].baseline.forward_bytes);
+    tape_->collect_released(/*thorough=*/false, /*may_allocate=*/false);
+  }
+  // Backward's baselines are only a guess until forward ends.
+  const int64_t gradient_bytes = largest_bytes(results);
+  const plan::Op measured{.workspace_bytes = std::max<int64_t>(peak_bytes - tape_->baseline_bytes(), 0),
+                          .baseline = {peak_bytes, gradient_bytes, peak_bytes + gradient_bytes}};
+  c10::SmallVector<Tape::Saved*, 4> entries;
+  for (const auto& tensor : saved) entries.push_back(&tensor->entry);
+  plan::OpId op = plan::kNone;
+  try {
+    op = tape_->commit(call, results, entries, measured);
+  } catch (...) {  // out of memory for a copy, before anything was saved
+    std::ranges::for_each(saved, &PackedTensor::abandon);
+    tape_->abandon(call);
+    throw;
+  }
+  for (const auto& tensor : saved) {
+    lifetime_.add_saved(tensor->bind(shared_from_this(), tape_->saved_records()[tensor->entry.id],
+                                     is_saved_as_input(tensor->entry.tensor, call, results)));
+  }
+  memory_.after_forward(*tape_, op, results);
+  note_new_operators(site.module, gradient_flags_of(call.arguments));
+  forward_ = Forward::kOpen;
+  backward_ = Backward::kUnplanned;
+  waiting_bytes_at_last_sweep_ = std::numeric_limits<int64_t>::max();
+}
+
+void Step::note_new_operators(const ModulePath& module, size_t gradient_flags) {
+  const plan::Trace& trace = tape_->trace();
+  if (modules_.size() == trace.ops.size()) return;
+  while (modules_.size() < trace.ops.size()) {
+    match_.add_operator(trace, tape_->name_of(static_cast<plan::OpId>(modules_.size())), gradient_flags);
+    modules_.push_back(module);
+  }
+  lifetime_.set_operator_count(std::ssize(trace.ops));
+  // Until something is saved there is nothing to decide, and the sizes so far may not tell steps apart.
+  if (!lifetime_.has_saved() || is_finished_ || !match_.advance(tape_->goal())) return;
+  is_known_ = match_.is_exact();
+  tape_->follow(match_.plan_for(tape_->goal()), match_.is_exact());
+}
+
+void Step::add_gap_op() {
+  memory_.after_forward(*tape_, tape_->add_gap_op(), {});
+  note_new_operators(nullptr, 0);
+}
+
+bool Step::back_off() {
+  const Locked locked(*this);
+  if (is_finished_ || tape_->goal().kind != plan::Goal::Kind::kBudget) return false;
+  const int64_t live_bytes = memory_.live_bytes();
+  const auto lower_bytes = static_cast<int64_t>((1 - kBackOffShare) * static_cast<double>(live_bytes));
+  const int64_t level_bytes = std::clamp<int64_t>(lower_bytes, 1, tape_->goal().budget_bytes);
+  has_backed_off_ = true;
+  tape_->aim_lower(level_bytes);
+  memory_.meter()->call_above(level_bytes, weak_from_this());
+  tape_->collect_released(/*thorough=*/true, /*may_allocate=*/false);
+  tape_->make_room(0);
+  return memory_.live_bytes() < live_bytes;
+}
+
+// An error is kept until the scope is left, even if it is a backward inside the scope that ends forward.
+void Step::close_forward() {
+  forward_ = Forward::kChecked;
+  reported_peak_bytes_ = memory_.peak_bytes();
+  // A step that has been through backward isn't refused later, whatever its backward took: training would stop.
+  if (!has_budget_ || has_backed_off_ || match_.is_exact()) return;
+  // Forward may go on after a backward, as for a gradient penalty, and then needs more than it seemed to at first.
+  const bool forward_counts = !lifetime_.has_run_backward() || budget_error_;
+  auto error = check_budget(*tape_, memory_, modules_, forward_counts, scopes_.front()->options());
+  if (error && (!budget_error_ || error->needed_bytes > budget_error_->needed_bytes)) budget_error_ = std::move(error);
+}
+
+std::optional<BudgetError> Step::end_forward() {
+  const Locked locked(*this);
+  if (forward_ == Forward::kOpen && !is_finished_) {
+    memory_.close_last_operator(*tape_);
+    tape_->collect_released(/*thorough=*/true, /*may_allocate=*/is_on_its_stream());
+    tape_->finish_offloading();
+    add_gap_op();
+    close_forward();
+  }
+  if (budget_error_) finish_locked();
+  return std::exchange(budget_error_, std::nullopt);
+}
+
+void Step::keep(const at::Tensor& tensor) {
+  const Locked locked(*this);
+  tape_->keep(tensor.storage());
+}
+
+void Step::end_block() {
+  const Locked locked(*this);
+  tape_->end_block();
+}
+
+bool Step::knows_history_of(const at::Tensor& tensor) {
+  const Locked locked(*this);
+  return tape_->knows_history_of(tensor.storage());
+}
+
+// Backward.
+
+void Step::plan_backward() {
+  tape_->collect_released(/*thorough=*/true, /*may_allocate=*/false);
+  if (forward_ == Forward::kOpen && !is_finished_) close_forward();
+  if (const plan::Trace* const twin = match_.twin()) {
+    MemoryProfile::copy_backward(*tape_, *twin);
+  } else if (has_goal_) {
+    memory_.estimate_backward(*tape_, MemoryProfile::Outlook::kStarted);
+  }
+  tape_->begin_backward();
+  backward_ = Backward::kPlanned;
+}
+
+at::Tensor Step::unpack(SavedId id, bool is_recorded) {
+  const Locked locked(*this);
+  const BackwardId backward = current_backward();
+  if (backward == BackwardId::kNone) {  // someone looks at `grad_fn._saved_self`
+    at::Tensor tensor = tape_->unpack(id, /*is_last=*/false, is_recorded);
+    tape_->check_replays();
+    return tensor;
+  }
+  if (std::exchange(running_backward_, backward) != backward) {
+    // The last tensor is released before the last gradient is made, so this also keeps the step alive until then.
+    at_end_of_backward([self = shared_from_this()] { self->end_backward(); });
+  }
+  // To the budget, a backward that is recorded is more of the forward.
+  if (!is_recorded) {
+    if (!backward_has_chosen_inputs()) has_trained_ = true;
+    if (backward_ == Backward::kUnplanned) plan_backward();
+    if (const plan::OpId op = tape_->saved_records()[id].by; !memory_.is_in_backward_of(op)) {
+      memory_.close_last_operator(*tape_);
+      memory_.before_backward(*tape_, op);
+      tape_->move_on_in_backward();
     }
-    for (DeferredEvent& message : messages) {
-      if (message.written) {
-        tape_->before_write(message.written, std::move(message.snapshot));
+  }
+  return tape_->unpack(id, /*is_last=*/!backward_keeps_graph(), is_recorded);
+}
+
+void Step::end_backward() {
+  int64_t over_bytes = 0;
+  std::shared_ptr<OffloadBackend> offload;
+  {
+    const Locked locked(*this);
+    running_backward_ = BackwardId::kNone;
+    tape_->move_on_in_backward();
+    if (!is_finished_ && backward_ == Backward::kPlanned) {
+      lifetime_.note_backward();
+      offload = tape_->offload_backend();
+      memory_.close_last_operator(*tape_);
+      memory_.after_backward();
+      reported_peak_bytes_ = memory_.peak_bytes();
+      if (has_budget_) over_bytes = reported_peak_bytes_ - tape_->goal().budget_bytes;
+      if (lifetime_.waiting_bytes() == 0) finish_locked();
+      free_stragglers();
+    }
+    tape_->check_replays();
+  }
+  std::optional<c10::WarningUtils::WarningHandlerGuard> handled;
+  if (!device_.is_cpu() && device_warning_handler != nullptr) handled.emplace(device_warning_handler);
+  if (offload) offload->warn_if_full();
+  if (over_bytes > 0) scopes_.front()->warn_over_budget(over_bytes);
+}
+
+void Step::on_autograd_release(SavedId id, int64_t bytes) noexcept {
+  lifetime_.remove_saved(bytes);
+  lock_.defer({.released = id});
+  if (!lock_.try_lock()) return;
+  const Locked locked(*this, std::adopt_lock);
+  free_stragglers();
+}
+
+// Outside forward and backward nobody looks for what the program has dropped, so the last few saved tensors would keep
+// all the rest alive. Each look is linear in the step, so there is one only whenever their bytes have halved.
+void Step::free_stragglers() {
+  if (forward_ == Forward::kOpen || running_backward_ != BackwardId::kNone || !lifetime_.is_graph_mostly_gone()) return;
+  const int64_t waiting_bytes = lifetime_.waiting_bytes();
+  if (waiting_bytes > waiting_bytes_at_last_sweep_ / 2) return;
+  waiting_bytes_at_last_sweep_ = waiting_bytes;
+  tape_->collect_released(/*thorough=*/true, /*may_allocate=*/false);
+  tape_->forget_unsaved();
+}
+
+// What happens to memory.
+
+void Step::handle_deferred_events() {
+  while (lock_.has_deferred()) {
+    for (DeferredEvent& event : lock_.take_deferred()) {
+      if (event.written) {
+        tape_->before_write(event.written, std::move(event.snapshot));
       } else {
-        tape_->saves().release(message.released);
+        tape_->on_autograd_release(event.released);
       }
     }
   }
 }
 
-void Step::release(SaveId id, int64_t bytes) noexcept {
-  waiting_bytes_ -= bytes;
-  leave_message({.released = id});
-  if (auto lock = Lock::try_lock(*this)) {
-    const Lock turn(*this, std::move(lock));
-    sweep();
-  }
-}
-
-// Outside forward and backward nobody looks for what the program has dropped, so stragglers would keep it all alive.
-void Step::sweep() {
-  const int64_t waiting_bytes = waiting_bytes_;
-  if (forward_is_open_ || graph_task_ != -1 || waiting_bytes * kSavedPerStraggler > saved_bytes_ ||
-      waiting_bytes > waiting_bytes_when_swept_ / 2)
-    return;
-  waiting_bytes_when_swept_ = waiting_bytes;
-  tape_->collect(/*thorough=*/true, /*may_allocate=*/false);
-  tape_->forget_unsaved();
-}
-
 void Step::before_write(const c10::Storage& storage) {
-  if (auto lock = Lock::try_lock(*this, kLongestWaitForTurn)) {
-    const Lock turn(*this, std::move(lock));
+  if (CallMonitor::postpones_write(*this, storage)) return;
+  if (lock_.try_lock(kLongestWaitForLock)) {
+    const Locked locked(*this, std::adopt_lock);
     tape_->before_write(storage);
   } else {
-    leave_message({.written = storage, .snapshot = copy_storage(storage, 0, bytes_of(storage))});
+    lock_.defer({.written = storage, .snapshot = copy_storage(storage, 0, bytes_of(storage))});
   }
 }
 
-void Step::watch_pressure() {
-  const plan::Goal& goal = tape_->goal();
-  if (goal.kind == plan::Goal::Kind::kFree) return;
-  const int64_t threshold_bytes = goal.kind == plan::Goal::Kind::kBudget ? goal.budget_bytes : 0;
-  baselines_.meter()->call_above(threshold_bytes, weak_from_this());
+c10::Storage Step::snapshot_if_needed(const c10::Storage& storage) {
+  if (!lock_.try_lock(kLongestWaitForLock)) return copy_storage(storage, 0, bytes_of(storage));
+  const Locked locked(*this, std::adopt_lock);
+  return tape_->needs_contents_of(storage) ? copy_storage(storage, 0, bytes_of(storage)) : c10::Storage();
+}
+
+void Step::after_write(const c10::Storage& storage, c10::Storage snapshot) {
+  lock_.defer({.written = storage, .snapshot = std::move(snapshot)});
 }
 
 void Step::on_pressure(int64_t bytes) {
-  if (is_own_turn()) {
-    tape_->scheduler().make_room(bytes);
-  } else if (auto lock = Lock::try_lock(*this)) {
-    const Lock turn(*this, std::move(lock));
-    tape_->collect(/*thorough=*/false, /*may_allocate=*/false);
-    tape_->scheduler().make_room(bytes);
+  if (is_locked_by_this_thread()) {
+    tape_->make_room(bytes);
+  } else if (lock_.try_lock()) {
+    const Locked locked(*this, std::adopt_lock);
+    tape_->collect_released(/*thorough=*/false, /*may_allocate=*/false);
+    tape_->make_room(bytes);
   }
-}
-
-// The device had less than the budget, as when its memory is fragmented. Returns whether anything could be freed.
-bool Step::back_off() {
-  const Lock turn(*this);
-  plan::Goal goal = tape_->goal();
-  if (finished_ || goal.kind != plan::Goal::Kind::kBudget) return false;
-  const int64_t live_bytes = baselines_.live_bytes();
-  goal.budget_bytes = std::clamp<int64_t>(live_bytes - live_bytes / kBytesPerByteBackedOff, 1, goal.budget_bytes);
-  has_backed_off_ = true;
-  tape_->scheduler().set_goal(goal);
-  baselines_.meter()->call_above(goal.budget_bytes, weak_from_this());
-  tape_->collect(/*thorough=*/true, /*may_allocate=*/false);
-  tape_->scheduler().make_room(0);
-  return baselines_.live_bytes() < live_bytes;
 }
 
 // The end.
 
-bool Step::is_spent(bool at_entry) const {
-  if (finished_) return true;
-  if (waiting_bytes_ == 0) return at_entry || backward_has_run_ || op_count_ > kMostIdleOperators;
-  return waiting_bytes_ * kSavedPerStraggler <= saved_bytes_ &&
-         (backward_has_run_ || op_count_ > kMostDroppedOperators);
-}
-
 Report Step::report() {
-  const Lock turn(*this);
-  return make_report(*tape_, places_, forward_is_open_ ? baselines_.peak_bytes() : reported_peak_bytes_);
+  const Locked locked(*this);
+  return make_report(*tape_, modules_, forward_ == Forward::kOpen ? memory_.peak_bytes() : reported_peak_bytes_);
 }
 
 void Step::finish() {
   if (!tape_) return;
-  const Lock turn(*this);
-  finish_in_turn();
+  const Locked locked(*this);
+  finish_locked();
 }
 
-void Step::finish_in_turn() {
-  if (finished_.exchange(true)) return;
-  baselines_.stop();
-  places_.resize(tape_->trace().ops.size());
+void Step::finish_locked() {
+  if (is_finished_.exchange(true)) return;
+  memory_.stop();
+  note_new_operators(nullptr, 0);
 
-  const auto report = std::make_shared<const Report>(make_report(*tape_, places_, reported_peak_bytes_));
+  const auto report = std::make_shared<const Report>(make_report(*tape_, modules_, reported_peak_bytes_));
   for (const auto& scope : scopes_) scope->end(*this, report);
-  plan::Trace measured = backward_has_run_ ? baselines_.measured(*tape_) : plan::Trace();
+  plan::Trace measured = lifetime_.has_run_backward() ? memory_.measured(*tape_) : plan::Trace();
   if (log_entry_) log_entry_->set_value({report, measured, tape_->trace()});
-  if (backward_has_run_ && !refusal_) scopes_.front()->history().learn(signatures_, std::move(measured));
+  if (lifetime_.has_run_backward() && !budget_error_)
+    scopes_.front()->plans().add(match_.signatures(), std::move(measured));
 }
 
 }  // namespace slimgrad::detail

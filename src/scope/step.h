@@ -1,125 +1,154 @@
 // One training step: from the first operator in a scope until its last graph is released.
 #pragma once
 
-#include <atomic>
-#include <mutex>
-#include <thread>
-
 #include "budget/memory_profile.h"
 #include "budget/plan_cache.h"
 #include "scope/report.h"
+#include "scope/step_lifetime.h"
+#include "scope/step_lock.h"
 #include "scope/step_log.h"
 #include "tape/tape.h"
-#include "torch/intercept.h"
 #include "torch/placement.h"
 
 namespace slimgrad::detail {
 
 class PackedTensor;
+class ScopeDispatcher;
 class ScopeState;
 
-/// Owned by the tensors that it saved, and by the session while that is entered. Any thread may call it. Its life
-/// is in step.cpp, its forward in step_forward.cpp and its backward in step_backward.cpp.
-///
-/// Note [Taking turns]
-/// One thread at a time works on the tape, and never while the program's own operators run. Destructors, allocations
-/// and write callbacks may come with Python's lock or inside a turn, so they never wait for one: they leave a message.
+/// Joins a tape to the meter, the plans and the budget of its scopes. It is owned by the tensors that it saved, and by
+/// the dispatcher while the scope is entered. Any thread may call it: see Note [The step's lock].
 class Step final : public WriteListener, public PressureListener, public std::enable_shared_from_this<Step> {
  public:
   static std::shared_ptr<Step> start(const std::shared_ptr<ScopeState>& scope, c10::Device device);
   ~Step() override;
 
-  /// Runs an operator that doesn't decompose, on plain tensors, and records it.
-  void record(const OperatorCall& call, const OperatorInfo& info);
-
   /// An inner scope takes part: it can tighten the goal, and is told how the step went.
   void join(const std::shared_ptr<ScopeState>& scope);
-
-  /// The program leaves the scope. Returns the error to throw if the budget can't be met.
-  std::optional<BudgetError> end_forward();
 
   /// Stops counting and reports to the scopes. What is left of the graph still works.
   void finish();
 
+  /// The dispatcher that is recording it, if any, for an accelerator's autograd thread to find.
+  void set_dispatcher(std::weak_ptr<ScopeDispatcher> dispatcher);
+  [[nodiscard]] std::shared_ptr<ScopeDispatcher> dispatcher();
+
+  // Forward.
+
+  /// Where a call began.
+  struct CallSite {
+    ModulePath module;
+    plan::OpId first_op;  ///< The operators from this one on ran inside it.
+  };
+
+  /// Comes before a call runs.
+  Call prepare(const OpRule& rule, const c10::OperatorHandle* op, Arguments arguments, CallSite& site);
+  /// Records a call that has run, and takes over what autograd saved in it.
+  void commit(Call& call, const CallSite& site, Arguments results, c10::ArrayRef<std::shared_ptr<PackedTensor>> saved);
+  void abandon(Call& call);
+
+  /// The device has run out of memory within the budget, as when it is fragmented. The step aims lower from now on.
+  /// Returns whether anything could be freed.
+  bool back_off();
+
+  /// The program leaves the scope. Returns the error to throw if the budget can't be met.
+  std::optional<BudgetError> end_forward();
+
   void keep(const at::Tensor& tensor);
   void end_block();  ///< See Note [Sharded blocks].
-  [[nodiscard]] bool knows_history_of(const at::Tensor& tensor);
 
-  /// Whether the next operator, or with `at_entry` the next forward, should start a new step.
-  [[nodiscard]] bool is_spent(bool at_entry) const;
-  [[nodiscard]] bool has_saved() const { return saved_bytes_ > 0; }
-  /// Freeing a tensor in a turn can run the program's own code, such as a finaliser.
-  [[nodiscard]] bool is_own_turn() const { return turn_owner_ == std::this_thread::get_id(); }
-  [[nodiscard]] c10::Device device() const { return device_; }
-  /// Nothing orders a replay against other streams, so their operators are left to PyTorch.
-  [[nodiscard]] bool is_on_its_stream() const { return stream_ && current_stream(device_) == stream_; }
-  [[nodiscard]] Report report();
+  // Backward, for the packed tensors. With `is_recorded`, it builds a graph whose operators the step records.
 
-  // For the saved tensors.
-  at::Tensor unpack(SaveId id);
-  void release(SaveId id, int64_t bytes) noexcept;
+  at::Tensor unpack(SavedId id, bool is_recorded);
+  void on_autograd_release(SavedId id, int64_t bytes) noexcept;
 
-  /// An accelerator's backward ends on a thread where PyTorch only prints warnings. The bindings set a better way.
-  static inline c10::WarningHandler* device_warning_handler = nullptr;
+  // What happens to memory.
 
   void before_write(const c10::Storage& storage) override;
   void on_pressure(int64_t bytes) override;
 
+  /// For a write that may not come: a copy of `storage`, if replays would need one. The tape has stopped watching it.
+  c10::Storage snapshot_if_needed(const c10::Storage& storage);
+  /// That write has come.
+  void after_write(const c10::Storage& storage, c10::Storage snapshot);
+
+  // What others may know.
+
+  [[nodiscard]] c10::Device device() const { return device_; }
+  [[nodiscard]] const StepLifetime& lifetime() const { return lifetime_; }
+  [[nodiscard]] bool is_finished() const { return is_finished_; }
+  [[nodiscard]] bool is_over(bool at_entry) const { return is_finished_ || lifetime_.is_over(at_entry); }
+  /// Whether it evicts to make room, and whether it may raise BudgetError.
+  [[nodiscard]] bool has_goal() const { return has_goal_; }
+  [[nodiscard]] bool has_budget() const { return has_budget_; }
+  /// Whether, so far, it is just like a step that has been through backward. Such a step is never refused.
+  [[nodiscard]] bool is_known() const { return is_known_; }
+  /// Whether a backward has accumulated gradients, as opposed to returning some.
+  [[nodiscard]] bool has_trained() const { return has_trained_; }
+  /// Freeing a tensor or replaying can run the program's own code, such as a finaliser, under the lock.
+  [[nodiscard]] bool is_locked_by_this_thread() const { return lock_.is_held_by_this_thread(); }
+  /// Nothing orders a replay against other streams, so their operators are left to PyTorch.
+  [[nodiscard]] bool is_on_its_stream() const { return stream_ && current_stream(device_) == stream_; }
+  [[nodiscard]] const std::weak_ptr<WriteListener>& as_listener() const { return as_listener_; }
+  [[nodiscard]] bool knows_history_of(const at::Tensor& tensor);
+  [[nodiscard]] Report report();
+
+  /// An accelerator's backward ends on a thread where PyTorch only prints warnings. The bindings set a better way.
+  static inline c10::WarningHandler* device_warning_handler = nullptr;
+
  private:
-  class Lock;
-  struct DeferredEvent {
-    SaveId released = plan::kNone;
-    c10::Storage written;
-    c10::Storage snapshot;
+  // Forward and backward are two axes, since either can follow the other any number of times: a gradient penalty has a
+  // forward after a backward, and a retained graph has several backwards.
+  enum class Forward {
+    kOpen,     ///< Operators have been recorded since the budget was last checked.
+    kChecked,  ///< The scope was left, or a backward began.
   };
+  enum class Backward {
+    kUnplanned,  ///< The planner has no baselines yet for the backward of the latest operators.
+    kPlanned,
+  };
+
+  class Locked;
 
   Step(const std::shared_ptr<ScopeState>& scope, c10::Device device);
 
-  void leave_message(DeferredEvent message);
-  void read_messages();
-  void watch_pressure();
-  bool back_off();
-  void record_once(const OperatorCall& call, const OperatorInfo& info);
-  void commit(Tape::Call& pending, c10::ArrayRef<c10::IValue> results,
-              c10::ArrayRef<std::shared_ptr<PackedTensor>> saved, const ModulePath& place, size_t gradient_flags);
-  void note_new_operators(const ModulePath& place, size_t gradient_flags);
-  void begin_backward();
+  void adopt_goal();
+  void handle_deferred_events();
+  void note_new_operators(const ModulePath& module, size_t gradient_flags);
+  void add_gap_op();
+  void close_forward();
+  void plan_backward();
   void end_backward();
-  [[nodiscard]] bool has_measured_twin() const;
-  void judge();
-  void sweep();
-  void pause();
-  void finish_in_turn();
+  void free_stragglers();
+  void finish_locked();
 
   const c10::Device device_;
   std::optional<c10::Stream> stream_;                // none while a graph is captured
   std::vector<std::shared_ptr<ScopeState>> scopes_;  // the outermost first
   std::weak_ptr<WriteListener> as_listener_;
+  StepLock lock_;
 
-  std::mutex turn_mutex_;
-  std::atomic<std::thread::id> turn_owner_;
-  std::mutex message_mutex_;
-  std::vector<DeferredEvent> messages_;
-  std::atomic<bool> has_messages_ = false;
+  // Read without the lock.
+  StepLifetime lifetime_;
+  std::atomic<bool> is_finished_ = false;
+  std::atomic<bool> has_goal_ = false;
+  std::atomic<bool> has_budget_ = false;
+  std::atomic<bool> is_known_ = false;
+  std::atomic<bool> has_trained_ = false;
 
-  MemoryProfile baselines_;
+  std::weak_ptr<ScopeDispatcher> dispatcher_;
+  MemoryProfile memory_;
   std::optional<Tape> tape_;
   PlanMatch match_;
-  std::vector<Signature> signatures_;
-  std::vector<ModulePath> places_;
-  bool has_backed_off_ = false;
+  std::vector<ModulePath> modules_;  // by operator
 
-  std::atomic<int64_t> op_count_ = 0;
-  std::atomic<int64_t> saved_bytes_ = 0;
-  std::atomic<int64_t> waiting_bytes_ = 0;
-  std::atomic<bool> backward_has_run_ = false;
-  std::atomic<bool> finished_ = false;
-  bool forward_is_open_ = false;
-  bool backward_is_prepared_ = false;
-  int graph_task_ = -1;
-  int64_t waiting_bytes_when_swept_ = std::numeric_limits<int64_t>::max();
+  Forward forward_ = Forward::kChecked;
+  Backward backward_ = Backward::kUnplanned;
+  BackwardId running_backward_ = BackwardId::kNone;
+  bool has_backed_off_ = false;
+  int64_t waiting_bytes_at_last_sweep_ = std::numeric_limits<int64_t>::max();
   int64_t reported_peak_bytes_ = 0;
-  std::optional<BudgetError> refusal_;
+  std::optional<BudgetError> budget_error_;
   std::optional<std::promise<FinishedStep>> log_entry_;
 };
 

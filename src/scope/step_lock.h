@@ -1,48 +1,50 @@
-// One thread's turn at a step's tape.
+// The lock under which one thread at a time works on a step.
+//
+// Note [The step's lock]
+// It is never held while the program's own operators run. Its owner may take Python's lock, as freeing a tensor does.
+// Destructors, allocations and write callbacks can come with Python's lock held, or from the owner itself, so they
+// never wait for this one: they leave an event, which the owner handles before it unlocks.
 #pragma once
 
-#include <chrono>
+#include <c10/core/Storage.h>
 
-#include "scope/step.h"
+#include <atomic>
+#include <chrono>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "tape/call.h"
 
 namespace slimgrad::detail {
 
-/// See Note [Taking turns].
-class Step::Lock {
+/// Autograd has let go of a saved tensor, or else a storage is about to be written.
+struct DeferredEvent {
+  SavedId released = plan::kNone;
+  c10::Storage written;
+  c10::Storage snapshot;  ///< Of `written`, from before the write.
+};
+
+/// Any thread may call it. It is Lockable, and not recursive.
+class StepLock {
  public:
-  explicit Lock(Step& step) : Lock(step, std::unique_lock(step.turn_mutex_)) {}
+  void lock();
+  void unlock();
+  /// False if this thread has the lock already, or another doesn't give it up within `patience`.
+  bool try_lock(std::chrono::milliseconds patience = {});
 
-  Lock(Step& step, std::unique_lock<std::mutex> lock)
-      : step_(step), lock_(std::move(lock)), trusted_(step.as_listener_) {
-    step_.turn_owner_ = std::this_thread::get_id();
-    step_.baselines_.suspend(step_.tape_->values().own_bytes());
-    step_.read_messages();
-  }
+  [[nodiscard]] bool is_held_by_this_thread() const { return owner_ == std::this_thread::get_id(); }
 
-  ~Lock() {
-    step_.read_messages();
-    step_.baselines_.resume();
-    step_.turn_owner_ = std::thread::id();
-  }
-
-  Lock(const Lock&) = delete;
-  Lock& operator=(const Lock&) = delete;
-
-  /// An empty lock if this thread has the turn already, or another doesn't end its own in time.
-  static std::unique_lock<std::mutex> try_lock(Step& step, std::chrono::milliseconds patience = {}) {
-    if (step.is_own_turn()) return {};
-    std::unique_lock lock(step.turn_mutex_, std::try_to_lock);
-    for (; !lock && patience.count() > 0; --patience) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-      (void)lock.try_lock();
-    }
-    return lock;
-  }
+  void defer(DeferredEvent event);
+  std::vector<DeferredEvent> take_deferred();
+  [[nodiscard]] bool has_deferred() const { return has_events_; }
 
  private:
-  Step& step_;
-  std::unique_lock<std::mutex> lock_;
-  TrustedAccessGuard trusted_;
+  std::mutex mutex_;
+  std::atomic<std::thread::id> owner_;
+  std::mutex events_mutex_;
+  std::vector<DeferredEvent> events_;
+  std::atomic<bool> has_events_ = false;
 };
 
 }  // namespace slimgrad::detail

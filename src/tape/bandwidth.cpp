@@ -6,7 +6,7 @@
 #include <chrono>
 #include <map>
 
-#include "tape/cost.h"
+#include "rules/cost.h"
 #include "torch/kernel_state.h"
 #include "torch/placement.h"
 #include "torch/view.h"
@@ -51,7 +51,7 @@ double measure_transfers(OffloadBackend& store, c10::Device device) {
     offloaded->start_fetching(storage);
     offloaded->finish_fetching();
   });
-  const double modelled = products * cost_of(Work::kProduct, {factor, factor}, {product}).seconds;
+  const double modelled = products * product_cost(kProbeSide, kProbeSide, kProbeSide, sizeof(float)).seconds;
   return has_room ? round_trip / 2 / kProbeBytes * modelled / compute : 0;
 }
 

@@ -5,7 +5,7 @@
 
 namespace slimgrad::detail {
 
-/// One way, in the seconds of tape/cost.h: the time of a round trip through `store` is set against that of a matrix
+/// One way, in the seconds of rules/cost.h: the time of a round trip through `store` is set against that of a matrix
 /// product on `device`. It is measured once in a process for each place and device. Zero if the store has no room.
 double transfer_seconds_per_byte(OffloadBackend& store, c10::Device device);
 

@@ -1,9 +1,8 @@
 #include "tape/external_inputs.h"
 
-#include <c10/core/impl/alloc_cpu.h>
-
 #include <cstring>
 
+#include "torch/interpreter.h"
 #include "torch/placement.h"
 
 namespace slimgrad::detail {
@@ -28,45 +27,56 @@ struct Span {
   int64_t padding;
 };
 
-c10::Storage constant_storage(int64_t bytes) {
-  void* const data = c10::alloc_cpu(bytes);
-  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes),
-          at::DataPtr(data, data, c10::free_cpu, at::kCPU)};
-}
-
 bool is_constant(const at::Tensor& tensor, const Span& span) {
   return tensor.is_cpu() && span.bytes <= kConstantBytes;
 }
 
+// Memory that can't be resized is someone else's, who needs no new pointer to write it: a loader refills its NumPy
+// buffers. Weights that are mapped from a file look the same, and are too many to copy, so parameters are trusted.
+bool may_read_in_place(const at::Tensor& tensor, bool is_weight, bool is_saved) {
+  const bool is_own_memory = tensor.storage().resizable();
+  if (is_saved && is_own_memory) return true;
+  const at::Tensor base = base_of(tensor);
+  if (!base.is_leaf()) return false;
+  if (is_weight && is_own_memory && base.requires_grad()) return true;
+  if (const Interpreter* const python = Interpreter::installed()) return python->is_parameter(tensor);
+  // LibTorch has no type for parameters.
+  return (is_weight || base.requires_grad()) && (is_saved || is_own_memory);
+}
+
 }  // namespace
 
-ExternalInputs::ExternalInputs(ValueTable& values, c10::Device device, std::weak_ptr<WriteListener> listener)
-    : values_(values), device_(device), listener_(std::move(listener)) {}
+ExternalInputs::ExternalInputs(ValueTable& values, plan::Scheduler& scheduler, c10::Device device,
+                               std::weak_ptr<WriteListener> listener)
+    : values_(values), scheduler_(scheduler), device_(device), listener_(std::move(listener)) {}
 
 ExternalInputs::~ExternalInputs() {
-  for (const auto& [storage, saved] : saved_) {
-    if (saved.value != plan::kNone) unwatch_writes(*storage, listener_);
+  for (const auto& [storage, entry] : entries_) {
+    if (entry.source != plan::kNone) unwatch_writes(*storage, listener_);
   }
 }
 
 void ExternalInputs::add_save(const c10::Storage& storage) {
-  c10::StorageImpl* const key = storage.unsafeGetStorageImpl();
-  ++saved_.emplace(key, Saved{storage.getWeakStorageImpl()}).first->second.saves;
+  ++entries_.emplace(storage_of(storage), Entry{storage.getWeakStorageImpl()}).first->second.saves;
 }
 
 void ExternalInputs::remove_save(c10::StorageImpl* storage) {
-  // Not at once: the node that lets go of it is about to let go of what was computed from it too.
-  if (--saved_.at(storage).saves == 0) unsaved_.push_back(storage);
+  // It is read in place for a little longer: the node that lets go of it is about to let go of the tensors that were
+  // computed from it too, and then no copy is needed.
+  if (--entries_.at(storage).saves == 0) unsaved_.push_back(storage);
+}
+
+plan::ValueId ExternalInputs::source_in(c10::StorageImpl* storage) const {
+  const auto found = entries_.find(storage);
+  return found == entries_.end() ? plan::kNone : found->second.source;
 }
 
 bool ExternalInputs::reads_in_place(const at::Tensor& tensor, bool is_weight) const {
-  // Memory that can't be resized is someone else's, who needs no new pointer to write it: a loader refills its NumPy
-  // buffers. Weights that are mapped from a file look the same, and are too many to copy.
-  if (!tensor.storage().resizable() && !is_weight) return false;
-  const auto found = saved_.find(storage_of(tensor));
+  if (tensor.device() != device_ || bytes_of(tensor.storage()) <= kConstantBytes) return false;
+  const auto found = entries_.find(storage_of(tensor));
   // A version counter is no substitute for a watch: a fused optimiser leaves it as it is.
-  return found != saved_.end() && found->second.saves > 0 && tensor.device() == device_ &&
-         bytes_of(tensor.storage()) > kConstantBytes && would_hear_of_writes(*storage_of(tensor));
+  return would_hear_of_writes(*storage_of(tensor)) &&
+         may_read_in_place(tensor, is_weight, /*is_saved=*/found != entries_.end() && found->second.saves > 0);
 }
 
 const ExternalInputs::Copy* ExternalInputs::equal_copy(const at::Tensor& tensor) const {
@@ -74,7 +84,7 @@ const ExternalInputs::Copy* ExternalInputs::equal_copy(const at::Tensor& tensor)
   const auto found = tensor.is_cpu() ? copies_.find(span.first) : copies_.end();
   if (found == copies_.end()) return nullptr;
   const Copy& copy = found->second;
-  const c10::Storage& storage = copy.value == plan::kNone ? copy.constant : values_[copy.value].held;
+  const c10::Storage& storage = copy.source == plan::kNone ? copy.constant : values_[copy.source].held;
   const bool equal = storage && bytes_of(storage) == span.padding + span.bytes &&
                      std::memcmp(static_cast<const char*>(storage.data()) + span.padding, span.first, span.bytes) == 0;
   return equal ? &copy : nullptr;
@@ -89,40 +99,41 @@ std::optional<int64_t> ExternalInputs::copy_bytes(const at::Tensor& tensor, bool
 }
 
 TensorArgument ExternalInputs::argument(const at::Tensor& tensor, bool is_weight) {
-  return reads_in_place(tensor, is_weight) ? TensorArgument{View(tensor), share(tensor)} : copy(tensor);
+  return reads_in_place(tensor, is_weight) ? TensorArgument{View(tensor), read_in_place(tensor)} : copy(tensor);
 }
 
-void ExternalInputs::watch(c10::StorageImpl& storage, Saved& saved, plan::ValueId value) {
-  saved.value = value;
-  saved.mark = AllocationMark(storage);
-  values_[value].checks_version = !watch_writes(storage, listener_);
+void ExternalInputs::watch(c10::StorageImpl& storage, Entry& entry, plan::ValueId source) {
+  entry.source = source;
+  entry.mark = AllocationMark(storage);
+  values_[source].in_place->checks_version = !watch_writes(storage, listener_);
 }
 
-plan::ValueId ExternalInputs::share(const at::Tensor& tensor) {
+plan::ValueId ExternalInputs::read_in_place(const at::Tensor& tensor) {
   c10::StorageImpl* const storage = storage_of(tensor);
-  Saved& saved = saved_.at(storage);
-  if (saved.value != plan::kNone) {
-    const ValueTable::Slot& slot = values_[saved.value];
-    if (slot.held && slot.version->passes() && is_intact(*storage, saved)) return saved.value;
-    retire(storage, saved, /*intact=*/false, {});
+  Entry& entry = entries_.emplace(storage, Entry{tensor.storage().getWeakStorageImpl()}).first->second;
+  if (entry.source != plan::kNone) {
+    const ValueTable::Slot& slot = values_[entry.source];
+    if (slot.held && slot.in_place->version.passes() && has_original_memory(*storage, entry)) return entry.source;
+    // An in-place change of its shape moves the version and no byte.
+    stop_reading(storage, entry, /*has_old_contents=*/false, {});
   }
-  watch(*storage, saved, values_.add_source(tensor.storage()));
-  ValueTable::Slot& slot = values_[saved.value];
-  slot.readable_bytes = bytes_of(slot.held);
-  slot.version = std::make_unique<VersionCheck>(tensor);
-  new_.push_back(saved.value);
-  shared_.push_back({saved.value});
-  return saved.value;
+  const plan::ValueId source = values_.add_source(scheduler_, tensor.storage());
+  values_[source].in_place =
+      std::make_unique<ValueTable::InPlace>(ValueTable::InPlace{bytes_of(tensor.storage()), VersionCheck(tensor)});
+  watch(*storage, entry, source);
+  new_sources_.push_back(source);
+  in_place_sources_.push_back({source});
+  return source;
 }
 
 TensorArgument ExternalInputs::copy(const at::Tensor& tensor) {
   const Span span(tensor);
-  if (const Copy* equal = equal_copy(tensor)) return {span.in_copy(), equal->value, equal->constant};
+  if (const Copy* equal = equal_copy(tensor)) return {span.in_copy(), equal->source, equal->constant};
 
   Copy made;
   const int64_t bytes = span.padding + span.bytes;
   if (is_constant(tensor, span)) {
-    made.constant = constant_storage(bytes);
+    made.constant = allocate_record_storage(bytes);
     std::memcpy(static_cast<char*>(made.constant.mutable_data()) + span.padding, span.first, span.bytes);
   } else {
     const OwnOperatorsGuard own;
@@ -130,88 +141,96 @@ TensorArgument ExternalInputs::copy(const at::Tensor& tensor) {
     flat_view(storage, at::kByte)
         .narrow(0, span.padding, span.bytes)
         .copy_(flat_view(tensor.storage(), at::kByte).narrow(0, span.view.begin_byte(), span.bytes));
-    made.value = values_.add_source(storage);
-    new_.push_back(made.value);
+    made.source = values_.add_source(scheduler_, storage);
+    new_sources_.push_back(made.source);
   }
   if (tensor.dim() > 0) copies_[span.first] = made;
-  return {span.in_copy(), made.value, made.constant};
+  return {span.in_copy(), made.source, made.constant};
 }
 
-void ExternalInputs::release_new() {
-  for (const plan::ValueId value : new_) values_.scheduler().on_program_release(value);
-  new_.clear();
+void ExternalInputs::release_new_sources() {
+  for (const plan::ValueId source : new_sources_) scheduler_.on_program_release(source);
+  new_sources_.clear();
 }
 
-bool ExternalInputs::is_intact(c10::StorageImpl& storage, const Saved& saved) const {
-  return saved.value != plan::kNone && !values_[saved.value].withdrawn && saved.mark.is_on(storage);
+bool ExternalInputs::has_original_memory(c10::StorageImpl& storage, const Entry& entry) const {
+  return entry.source != plan::kNone && !values_[entry.source].in_place->was_freed && entry.mark.is_on(storage);
 }
 
-void ExternalInputs::retire(c10::StorageImpl* storage, Saved& saved, bool intact, c10::Storage snapshot) {
-  const plan::ValueId value = std::exchange(saved.value, plan::kNone);
-  if (value == plan::kNone) return;
+// The source is forgotten if no replay depends on it, and otherwise moves to a copy. Where the old contents are gone
+// already, the program is taken to be refilling the memory with them, and replays go on reading it there.
+void ExternalInputs::stop_reading(c10::StorageImpl* storage, Entry& entry, bool has_old_contents,
+                                  c10::Storage snapshot) {
+  const plan::ValueId source = std::exchange(entry.source, plan::kNone);
+  if (source == plan::kNone) return;
   unwatch_writes(*storage, listener_);
-  ValueTable::Slot& slot = values_[value];
+  ValueTable::Slot& slot = values_[source];
   if (!slot.held) return;
-  const bool is_put_back = slot.withdrawn && !intact;  // its block may yet have to make room
-  if (!is_put_back && !values_.scheduler().is_relied_on(value)) {
+  ValueTable::InPlace& in_place = *slot.in_place;
+  // A sharded block's backward may yet have to evict, and then needs the weights that are being put back for it.
+  const bool is_being_refilled = in_place.was_freed && !has_old_contents;
+  if (!is_being_refilled && !scheduler_.is_relied_on(source)) {
     slot.held = {};
-    values_.scheduler().discard(value);
-  } else if (intact && bytes_of(snapshot ? snapshot : slot.held) >= slot.readable_bytes &&
-             (snapshot || !slot.checks_version || slot.version->passes())) {
-    if (!snapshot) snapshot = copy_storage(slot.held, 0, slot.readable_bytes);
+    scheduler_.discard(source);
+  } else if (has_old_contents && bytes_of(snapshot ? snapshot : slot.held) >= in_place.readable_bytes &&
+             (snapshot || !in_place.checks_version || in_place.version.passes())) {
+    if (!snapshot) snapshot = copy_storage(slot.held, 0, in_place.readable_bytes);
     slot.held = std::move(snapshot);
-    slot.version = nullptr;
+    slot.in_place = nullptr;
   } else {
-    slot.checks_version = true;
-    saved.put_back = value;
+    in_place.checks_version = true;
+    entry.being_refilled = source;
   }
 }
 
 void ExternalInputs::note_unpacked(c10::StorageImpl* storage) {
-  Saved& saved = saved_.at(storage);
-  if (saved.put_back == plan::kNone || saved.value != plan::kNone) return;
-  ValueTable::Slot& slot = values_[saved.put_back];
-  if (!slot.held || !slot.version || bytes_of(slot.held) < slot.readable_bytes || !slot.version->passes()) return;
-  slot.withdrawn = false;
-  watch(*storage, saved, std::exchange(saved.put_back, plan::kNone));
+  Entry& entry = entries_.at(storage);
+  if (entry.being_refilled == plan::kNone || entry.source != plan::kNone) return;
+  const ValueTable::Slot& slot = values_[entry.being_refilled];
+  if (!slot.held || !slot.in_place) return;
+  if (bytes_of(slot.held) < slot.in_place->readable_bytes || !slot.in_place->version.passes()) return;
+  slot.in_place->was_freed = false;
+  watch(*storage, entry, std::exchange(entry.being_refilled, plan::kNone));
 }
 
 void ExternalInputs::before_write(c10::StorageImpl* storage, c10::Storage snapshot) {
-  const auto found = saved_.find(storage);
-  if (found == saved_.end()) return;
+  const auto found = entries_.find(storage);
+  if (found == entries_.end()) return;
   // A write to newly allocated memory is FSDP putting the weight back, and what is there before it is rubbish.
-  retire(storage, found->second, is_intact(*storage, found->second), std::move(snapshot));
+  stop_reading(storage, found->second, has_original_memory(*storage, found->second), std::move(snapshot));
 }
 
-bool ExternalInputs::was_withdrawn(Shared& shared) {
-  ValueTable::Slot& slot = values_[shared.value];
-  if (!slot.held) return false;
-  const bool readable = !slot.version || bytes_of(slot.held) >= slot.readable_bytes;
-  slot.withdrawn = slot.withdrawn || !readable;
-  return std::exchange(shared.readable, readable) && !readable;
-}
-
-void ExternalInputs::retire_unsaved() {
+void ExternalInputs::stop_reading_unsaved() {
   for (c10::StorageImpl* storage : std::exchange(unsaved_, {})) {
-    const auto found = saved_.find(storage);
-    if (found == saved_.end() || found->second.saves > 0) continue;
-    retire(storage, found->second, is_intact(*storage, found->second), {});
-    saved_.erase(found);
+    const auto found = entries_.find(storage);
+    if (found == entries_.end() || found->second.saves > 0) continue;
+    stop_reading(storage, found->second, has_original_memory(*storage, found->second), {});
+    entries_.erase(found);
   }
 }
 
-bool ExternalInputs::notice_withdrawal() {
-  // A block's weights go and come together, so the latest and one more in turn tell when to look at all of them.
-  if (shared_.empty()) return false;
-  bool withdrawn = was_withdrawn(shared_[next_to_check_++ % shared_.size()]);
-  for (size_t i = shared_.size() - std::min(shared_.size(), kRecentSources); i < shared_.size(); ++i) {
-    withdrawn = was_withdrawn(shared_[i]) || withdrawn;
+bool ExternalInputs::has_just_been_freed(InPlaceSource& checked) {
+  const ValueTable::Slot& slot = values_[checked.source];
+  if (!slot.held || !slot.in_place) return false;
+  const bool is_readable = bytes_of(slot.held) >= slot.in_place->readable_bytes;
+  if (!is_readable) slot.in_place->was_freed = true;
+  return std::exchange(checked.was_readable, is_readable) && !is_readable;
+}
+
+bool ExternalInputs::notice_freed_memory() {
+  // A block's weights are freed together. So only the latest sources and one more in turn are looked at, and all of
+  // them only when one of those has been freed.
+  std::vector<InPlaceSource>& sources = in_place_sources_;
+  if (sources.empty()) return false;
+  bool freed = has_just_been_freed(sources[next_to_check_++ % sources.size()]);
+  for (size_t i = sources.size() - std::min(sources.size(), kRecentSources); i < sources.size(); ++i) {
+    freed = has_just_been_freed(sources[i]) || freed;
   }
-  if (withdrawn) {
-    for (Shared& shared : shared_) was_withdrawn(shared);
+  if (freed) {
+    for (InPlaceSource& source : sources) has_just_been_freed(source);
   }
-  while (!shared_.empty() && !values_[shared_.back().value].held) shared_.pop_back();
-  return withdrawn;
+  while (!sources.empty() && !values_[sources.back().source].held) sources.pop_back();
+  return freed;
 }
 
 }  // namespace slimgrad::detail

@@ -2,9 +2,10 @@
 //
 // Note [What a replay reads]
 // Plain PyTorch lets a program change such a tensor between forward and backward, by ways that nothing shows, unless
-// autograd saved it. So a replay reads the program's own memory only while autograd has it saved and writes to it can
-// be watched, and otherwise a private copy, made if the tensor is small. An operator with any other input is not
-// replayed.
+// autograd saved it. So a replay reads the program's own memory only for a tensor that autograd has saved, or for a
+// parameter, and only while writes to it are watched: before a write, the old contents are copied if a replay still
+// needs them. Of any other tensor, a replay reads a private copy, which is made if the tensor is small. An operator
+// with any other input is not replayed.
 #pragma once
 
 #include <c10/util/flat_hash_map.h>
@@ -15,10 +16,11 @@
 
 namespace slimgrad::detail {
 
-/// Part of a Tape.
+/// Part of a Tape. To the scheduler, each tensor that replays read is a source.
 class ExternalInputs {
  public:
-  ExternalInputs(ValueTable& values, c10::Device device, std::weak_ptr<WriteListener> listener);
+  ExternalInputs(ValueTable& values, plan::Scheduler& scheduler, c10::Device device,
+                 std::weak_ptr<WriteListener> listener);
   ~ExternalInputs();
   ExternalInputs(const ExternalInputs&) = delete;
   ExternalInputs& operator=(const ExternalInputs&) = delete;
@@ -27,59 +29,65 @@ class ExternalInputs {
   void add_save(const c10::Storage& storage);
   void remove_save(c10::StorageImpl* storage);
 
-  /// Backward reads a save of `storage`. If that memory was taken away, it has been refilled, and is watched again.
+  /// Backward reads a saved view of `storage`. If that memory was freed, it has been refilled, and is watched again.
   void note_unpacked(c10::StorageImpl* storage);
 
   /// What `argument` would have to copy, in bytes that count against the budget; empty if it can't serve at all.
+  /// `is_weight` says that the operator takes the tensor where it takes weights.
   [[nodiscard]] std::optional<int64_t> copy_bytes(const at::Tensor& tensor, bool is_weight) const;
 
-  /// A way for a replay to read `tensor` as it is now. Call `release_new` once the operator has been added.
+  /// A way for a replay to read `tensor` as it is now. Call `release_new_sources` once the operator has been added.
   TensorArgument argument(const at::Tensor& tensor, bool is_weight);
-  void release_new();
+  void release_new_sources();
+
+  /// The source as which replays read `storage` in place, or kNone.
+  [[nodiscard]] plan::ValueId source_in(c10::StorageImpl* storage) const;
+  [[nodiscard]] bool knows(c10::StorageImpl* storage) const { return entries_.count(storage) > 0; }
 
   /// `storage` is about to be written. `snapshot` is a copy of it, if the caller had to make one.
   void before_write(c10::StorageImpl* storage, c10::Storage snapshot = {});
 
-  /// Stops reading what autograd no longer has saved. It may allocate.
-  void retire_unsaved();
+  /// Stops reading in place what autograd had saved and has let go of. It may allocate.
+  void stop_reading_unsaved();
 
-  /// Whether memory that replays read has been taken away since the last call.
-  [[nodiscard]] bool notice_withdrawal();
+  /// Whether memory that replays read has been freed since the last call, as FSDP frees a block's weights.
+  [[nodiscard]] bool notice_freed_memory();
 
  private:
-  struct Saved {
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // keeps the key from being reused
+  struct Entry {
+    WeakStorage storage;  // keeps the key from being reused
     int saves = 0;
-    plan::ValueId value = plan::kNone;
+    plan::ValueId source = plan::kNone;
     AllocationMark mark;
-    plan::ValueId put_back = plan::kNone;  // an earlier value, which goes unwatched while its memory is refilled
+    plan::ValueId being_refilled = plan::kNone;  // an earlier source, unwatched until its memory has been refilled
   };
   struct Copy {
     c10::Storage constant;
-    plan::ValueId value = plan::kNone;
+    plan::ValueId source = plan::kNone;
   };
-  struct Shared {
-    plan::ValueId value;
-    bool readable = true;
+  struct InPlaceSource {
+    plan::ValueId source;
+    bool was_readable = true;
   };
 
   [[nodiscard]] bool reads_in_place(const at::Tensor& tensor, bool is_weight) const;
   [[nodiscard]] const Copy* equal_copy(const at::Tensor& tensor) const;
-  void watch(c10::StorageImpl& storage, Saved& saved, plan::ValueId value);
-  plan::ValueId share(const at::Tensor& tensor);
+  void watch(c10::StorageImpl& storage, Entry& entry, plan::ValueId source);
+  plan::ValueId read_in_place(const at::Tensor& tensor);
   TensorArgument copy(const at::Tensor& tensor);
-  [[nodiscard]] bool is_intact(c10::StorageImpl& storage, const Saved& saved) const;
-  void retire(c10::StorageImpl* storage, Saved& saved, bool intact, c10::Storage snapshot);
-  bool was_withdrawn(Shared& shared);
+  [[nodiscard]] bool has_original_memory(c10::StorageImpl& storage, const Entry& entry) const;
+  void stop_reading(c10::StorageImpl* storage, Entry& entry, bool has_old_contents, c10::Storage snapshot);
+  bool has_just_been_freed(InPlaceSource& checked);
 
   ValueTable& values_;
+  plan::Scheduler& scheduler_;
   c10::Device device_;
   std::weak_ptr<WriteListener> listener_;
-  ska::flat_hash_map<c10::StorageImpl*, Saved> saved_;
+  ska::flat_hash_map<c10::StorageImpl*, Entry> entries_;
   ska::flat_hash_map<const void*, Copy> copies_;  // by address, which is only a hint: the bytes are compared
   std::vector<c10::StorageImpl*> unsaved_;
-  std::vector<plan::ValueId> new_;
-  std::vector<Shared> shared_;
+  std::vector<plan::ValueId> new_sources_;
+  std::vector<InPlaceSource> in_place_sources_;
   size_t next_to_check_ = 0;
 };
 

@@ -13,9 +13,9 @@ constexpr size_t kMostReturning = 2;
 bool Offloads::send(plan::ValueId value, const c10::Storage& storage) {
   if (leaving_.size() >= kMostLeaving) end_sending(leaving_.front());
   const int64_t bytes = bytes_of(storage);
-  auto offloaded = stored_bytes_ + bytes <= store_->capacity_bytes() ? store_->send(storage) : nullptr;
+  auto offloaded = stored_bytes_ + bytes <= backend_->capacity_bytes() ? backend_->send(storage) : nullptr;
   if (!offloaded) {
-    store_->lower_capacity(stored_bytes_);
+    backend_->lower_capacity(stored_bytes_);
     return false;
   }
   entries_.emplace(value, Entry{std::move(offloaded), bytes, storage});
@@ -37,7 +37,7 @@ c10::Storage Offloads::end_sending(plan::ValueId value) {
   c10::Storage original = end_transit(entry);
   if (!entry.offloaded->finish_sending()) {
     entry = {nullptr, entry.bytes, original};
-    store_->lower_capacity(0);
+    backend_->lower_capacity(0);
   }
   return original;
 }

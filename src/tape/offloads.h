@@ -1,4 +1,4 @@
-// The values of a step that have a copy in a store, and the transfers that are under way.
+// The values of a step that have a copy in an offload backend, and the transfers that are under way.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -22,11 +22,12 @@ class Offloads {
  public:
   explicit Offloads(c10::Device device) : device_(device) {}
 
-  void set_store(std::shared_ptr<OffloadBackend> store) { store_ = std::move(store); }
-  [[nodiscard]] const std::shared_ptr<OffloadBackend>& store() const { return store_; }
+  void set_backend(std::shared_ptr<OffloadBackend> backend) { backend_ = std::move(backend); }
+  [[nodiscard]] const std::shared_ptr<OffloadBackend>& backend() const { return backend_; }
+  [[nodiscard]] bool has_copy_of(plan::ValueId value) const { return entries_.contains(value); }
   [[nodiscard]] int64_t transit_bytes() const { return transit_bytes_; }
 
-  /// Starts to copy `storage` out. False if the store is full.
+  /// Starts to copy `storage` out. False if the backend is full.
   bool send(plan::ValueId value, const c10::Storage& storage);
   void forget(plan::ValueId value);
 
@@ -54,7 +55,7 @@ class Offloads {
   void start_fetching(plan::ValueId value);
 
   c10::Device device_;
-  std::shared_ptr<OffloadBackend> store_;
+  std::shared_ptr<OffloadBackend> backend_;
   std::unordered_map<plan::ValueId, Entry> entries_;
   std::deque<plan::ValueId> leaving_;
   std::deque<plan::ValueId> returning_;

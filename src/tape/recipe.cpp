@@ -1,8 +1,12 @@
 #include "tape/recipe.h"
 
+#include <ATen/autocast_mode.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/ScopeExit.h>
 
-#include "tape/shortcuts.h"
+#include "replay/generators.h"
+#include "torch/intercept.h"
+#include "torch/saved_tensor_hook.h"
 #include "torch/stack.h"
 
 namespace slimgrad::detail {
@@ -13,37 +17,87 @@ const at::Tensor& placeholder_tensor() {
   return *tensor;
 }
 
-at::Generator generator_in(const c10::IValue& argument, c10::Device device) {
-  return argument.isGenerator() && argument.toGenerator().defined() ? argument.toGenerator()
-                                                                    : at::globalContext().defaultGenerator(device);
+/// Gives a private generator to each operator that would draw from the default one.
+class DrawRedirector final : public Interceptor {
+ public:
+  explicit DrawRedirector(at::Generator generator) : generator_(std::move(generator)) {}
+
+  void intercept(const OperatorCall& outer_call) override {
+    const OperatorCall call{outer_call.op, outer_call.keys, outer_call.stack, nullptr};  // no one else sees a replay
+    const OpRule& rule = rule_of(call.op);
+    if (!rule.generator) return call.proceed();
+    torch::jit::peek(call.stack, *rule.generator, call.arguments().size()) = generator_;
+    call.proceed_unseen();
+  }
+
+ private:
+  at::Generator generator_;
+};
+
+// Unlike a kernel of PyTorch's, such code may save tensors, fill autocast's cache and draw without being told how.
+std::function<void(torch::jit::Stack&)> without_traces(const OpaqueCall& opaque) {
+  return [rerun = opaque.rerun, generator = opaque.generator](torch::jit::Stack& stack) {
+    const NoHooksGuard no_hooks;
+    const auto restore_cache = c10::make_scope_exit(
+        [was_on = at::autocast::is_autocast_cache_enabled()] { at::autocast::set_autocast_cache_enabled(was_on); });
+    at::autocast::set_autocast_cache_enabled(false);
+    std::optional<InterceptGuard> redirected;
+    if (generator.defined()) redirected.emplace(std::make_shared<DrawRedirector>(snapshot_of(generator)));
+    rerun(stack);
+  };
 }
 
 }  // namespace
 
-RecordedCall::RecordedCall(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, c10::Device device,
-                           std::shared_ptr<const KernelState> state)
-    : op(op),
-      arguments(replace_tensors(arguments, [](const at::Tensor&) { return placeholder_tensor(); })),
-      device(device),
-      state(std::move(state)) {}
+RecordedCall::RecordedCall(const Call& call, c10::Device device, std::shared_ptr<const ReplayContext> context)
+    : rule_(&call.rule),
+      arguments_(replace_tensors(call.arguments, [](const at::Tensor&) { return placeholder_tensor(); })),
+      device_(device),
+      context_(std::move(context)) {
+  if (call.opaque != nullptr) {
+    opaque_code_ = without_traces(*call.opaque);
+  } else {
+    op_ = *call.op;
+  }
+}
 
-Storages RecordedCall::operator()(ValueLookup lookup) const {
-  const KernelState::Guard as_in_forward(*state);
-  const c10::DeviceGuard on_device(device);
+torch::jit::Stack RecordedCall::arguments_from(ValueLookup lookup) const {
   auto next = tensors.begin();
-  torch::jit::Stack stack = replace_tensors(arguments, [&](const at::Tensor&) {
-    const auto& [view, value, constant] = *next++;
+  torch::jit::Stack stack = replace_tensors(arguments_, [&](const at::Tensor&) {
+    const auto& [view, value, constant, is_scratch] = *next++;
     if (value != plan::kNone) return view.of(lookup(value));
-    return constant ? view.of(constant) : view.stand_in(device).zero_();
+    if (constant) return view.of(constant);
+    return is_scratch ? view.stand_in(device_).zero_() : view.of(allocate_storage(0, device_));
   });
   for (c10::IValue& argument : stack) {
     if (argument.isGenerator()) argument = argument.toGenerator().clone();  // the next replay starts there again
   }
-  const c10::Storage mean = statistics == plan::kNone ? c10::Storage() : lookup(statistics);
-  const c10::Storage inverse_deviation = mean ? lookup(statistics + 1) : c10::Storage();
-  if (!inverse_deviation ||
-      !normalize_with_statistics(stack, outputs[1].view.of(mean), outputs[2].view.of(inverse_deviation))) {
-    op.callBoxed(stack);
+  return stack;
+}
+
+bool RecordedCall::try_shortcut(torch::jit::Stack& stack, ValueLookup lookup) const {
+  if (rule_->shortcut == nullptr) return false;
+  c10::SmallVector<at::Tensor, 2> later_results;
+  for (size_t i = 1; i < outputs.size(); ++i) {
+    const c10::Storage storage = lookup(first_output + static_cast<plan::ValueId>(i));
+    if (!storage) return false;
+    later_results.push_back(outputs[i].view.of(storage));
+  }
+  return rule_->shortcut(stack, later_results);
+}
+
+Storages RecordedCall::operator()(ValueLookup lookup) const {
+  // Other threads would see settings of the whole process change under them. Without forward's, the replay either
+  // gives the same bits anyway or fails its checksum.
+  const bool sets_process =
+      !context_->state.has_current_process_settings() && !context_->concurrency.has_seen_other_threads();
+  const KernelState::Guard as_in_forward(context_->state, sets_process);
+  const c10::DeviceGuard on_device(device_);
+  torch::jit::Stack stack = arguments_from(lookup);
+  if (opaque_code_) {
+    opaque_code_(stack);
+  } else if (!try_shortcut(stack, lookup)) {
+    op_->callBoxed(stack);
   }
 
   Storages storages;
@@ -51,24 +105,14 @@ Storages RecordedCall::operator()(ValueLookup lookup) const {
   for_each_tensor(stack, [&](const at::Tensor& result) {
     if (storages.size() == outputs.size() || outputs[storages.size()].position != position++) return;
     const Output& output = outputs[storages.size()];
-    if (View(result) == output.view && bytes_of(result.storage()) == output.bytes) {
+    if (is_plain(result) && View(result) == output.view && bytes_of(result.storage()) == output.bytes) {
       storages.push_back(result.storage());
     }
   });
-  TORCH_CHECK(
-      storages.size() == outputs.size(), "slimgrad: recomputing ", op.operator_name(),
-      " gave another shape, layout or type than in forward. Run it under slimgrad.paused(), and please report this.");
+  TORCH_CHECK(storages.size() == outputs.size(), "slimgrad: recomputing ", rule_->name,
+              " gave another shape, layout or type than in forward. Keep the default dtype and the backends' flags as "
+              "they were until backward is over, or run it under slimgrad.paused().");
   return storages;
-}
-
-PrivateDraw::PrivateDraw(c10::IValue& argument, c10::Device device)
-    : real_(generator_in(argument, device)), lock_(real_.mutex()), start_(real_.clone()), private_(real_.clone()) {
-  argument = private_;
-}
-
-PrivateDraw::~PrivateDraw() {
-  const OwnOperatorsGuard own;
-  real_.set_state(private_.get_state());
 }
 
 }  // namespace slimgrad::detail

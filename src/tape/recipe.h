@@ -1,33 +1,39 @@
 // How to run an operator again.
 #pragma once
 
-#include <ATen/core/Generator.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-
 #include <functional>
-#include <mutex>
 
-#include "plan/trace.h"
+#include "tape/call.h"
 #include "torch/kernel_state.h"
+#include "torch/threads.h"
 #include "torch/view.h"
 
 namespace slimgrad::detail {
 
 using Storages = c10::SmallVector<c10::Storage, 3>;
-/// For an output of the operator itself, it gives null unless that is held.
+/// Gives the memory of a value. For an output of the operator itself, it gives null unless that is in memory.
 using ValueLookup = c10::function_ref<c10::Storage(plan::ValueId)>;
 
 /// Computes an operator's outputs from the values that it reads. It holds none of the program's tensors.
 using Recipe = std::function<Storages(ValueLookup)>;
 
-/// A tensor argument: a view of a value, of a private constant, or with neither, of scratch memory.
+/// A tensor argument of a replay.
 struct TensorArgument {
   View view;
+  /// What it is a view of: a value, or a private copy of a small tensor. With neither, the operator doesn't read it.
   plan::ValueId value = plan::kNone;
   c10::Storage constant;
+  /// The operator writes it, so a replay gives it memory to scribble on.
+  bool is_scratch = false;
 };
 
-/// The recipe of a call through the dispatcher.
+/// What replays in a row share.
+struct ReplayContext {
+  KernelState state;
+  ConcurrencyProbe concurrency;
+};
+
+/// The recipe of a call of an operator or a custom function.
 struct RecordedCall {
   struct Output {
     size_t position;  ///< Among the result's tensors, of which some may be no new value.
@@ -35,39 +41,24 @@ struct RecordedCall {
     int64_t bytes;
   };
 
-  RecordedCall(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, c10::Device device,
-               std::shared_ptr<const KernelState> state);
+  RecordedCall(const Call& call, c10::Device device, std::shared_ptr<const ReplayContext> context);
 
   Storages operator()(ValueLookup lookup) const;
 
-  c10::OperatorHandle op;
-  torch::jit::Stack arguments;  ///< With a placeholder for each of `tensors`.
-  c10::Device device;
-  std::shared_ptr<const KernelState> state;
   c10::SmallVector<TensorArgument, 2> tensors;
   c10::SmallVector<Output, 1> outputs;
-  /// For a batch norm: its second output, the mean, which the inverse deviation follows.
-  plan::ValueId statistics = plan::kNone;
-};
-
-/// Makes a random operator draw from a private generator that starts where the real one stands, and moves the real one
-/// on afterwards. It is locked meanwhile, so another thread can't come between noting the state and drawing.
-class PrivateDraw {
- public:
-  /// Replaces `argument`, which is a generator or None.
-  PrivateDraw(c10::IValue& argument, c10::Device device);
-  ~PrivateDraw();
-  PrivateDraw(const PrivateDraw&) = delete;
-  PrivateDraw& operator=(const PrivateDraw&) = delete;
-
-  /// A generator in the state before the draw.
-  [[nodiscard]] const at::Generator& start() const { return start_; }
+  plan::ValueId first_output = plan::kNone;
 
  private:
-  at::Generator real_;
-  std::unique_lock<std::mutex> lock_;
-  at::Generator start_;
-  at::Generator private_;
+  [[nodiscard]] torch::jit::Stack arguments_from(ValueLookup lookup) const;
+  bool try_shortcut(torch::jit::Stack& stack, ValueLookup lookup) const;
+
+  const OpRule* rule_;
+  std::optional<c10::OperatorHandle> op_;
+  std::function<void(torch::jit::Stack&)> opaque_code_;  // in the place of `op_`
+  torch::jit::Stack arguments_;                          // with a placeholder for each of `tensors`
+  c10::Device device_;
+  std::shared_ptr<const ReplayContext> context_;
 };
 
 }  // namespace slimgrad::detail

@@ -3,94 +3,112 @@
 #include <algorithm>
 
 #include "kernels/bits.h"
-#include "tape/cost.h"
+#include "rules/cost.h"
 
 namespace slimgrad::detail {
 
-SavedRecords::SavedRecords(ValueTable& values, ExternalInputs& sources, c10::Device device)
-    : values_(values), sources_(sources), device_(device) {}
+using Form = SavedRecord::Form;
 
-SaveId SavedRecords::add(SavedRecord&& save, const c10::Storage& storage) {
-  const auto id = static_cast<SaveId>(saves_.size());
-  const plan::ValueId value = std::exchange(save.value, plan::kNone);
-  saves_.push_back(std::move(save));
-  if (saves_[id].form == SavedRecord::Form::kValue) {
+SavedRecords::SavedRecords(ValueTable& values, plan::Scheduler& scheduler, ExternalInputs& inputs, c10::Device device)
+    : values_(values), scheduler_(scheduler), inputs_(inputs), device_(device) {}
+
+SavedId SavedRecords::add(SavedRecord&& record, const c10::Storage& storage) {
+  const auto id = static_cast<SavedId>(records_.size());
+  const plan::ValueId value = std::exchange(record.value, plan::kNone);
+  SavedRecord& added = records_.emplace_back(std::move(record));
+  if (added.form == Form::kValue) {
     if (!values_[value].held) values_[value].held = storage;
+    // A write to the logits must not change the gradient, so one that the trap misses has to be an error.
+    if (added.is_donated) values_.take_checksum(value, storage, /*is_final=*/true);
     bind(id, value);
-  } else if (saves_[id].form == SavedRecord::Form::kAsItIs && storage) {
-    saves_[id].storage = storage.unsafeGetStorageImpl();
-    sources_.add_save(storage);
+  } else if (added.form == Form::kAsItIs && storage) {
+    added.storage = storage_of(storage);
+    inputs_.add_save(storage);
   }
   return id;
 }
 
-void SavedRecords::bind(SaveId id, plan::ValueId value) {
-  saves_[id].value = value;
+void SavedRecords::bind(SavedId id, plan::ValueId value) {
+  records_[id].value = value;
   by_value_[value].push_back(id);
   ++values_[value].saves;
-  values_.scheduler().save(value, saves_[id].by);
+  scheduler_.save(value, records_[id].by);
 }
 
-void SavedRecords::unbind(SavedRecord& save) {
-  const plan::ValueId value = std::exchange(save.value, plan::kNone);
+void SavedRecords::unbind(SavedRecord& record) {
+  const plan::ValueId value = std::exchange(record.value, plan::kNone);
   if (value == plan::kNone) return;
   if (--values_[value].saves == 0) by_value_.erase(value);
-  values_.scheduler().on_autograd_release(value, save.by);
+  scheduler_.on_autograd_release(value, record.by);
 }
 
-void SavedRecords::release(SaveId id) {
-  SavedRecord& save = saves_[id];
-  save.waiting = false;
-  unbind(save);
-  if (save.storage != nullptr) sources_.remove_save(save.storage);
-  save.whole.reset();
-  save.input.reset();
+void SavedRecords::on_autograd_release(SavedId id) {
+  SavedRecord& record = records_[id];
+  record.is_waiting = false;
+  unbind(record);
+  if (record.storage != nullptr) inputs_.remove_save(record.storage);
+  record.tensor.reset();
+  record.input.reset();
 }
 
-at::Tensor SavedRecords::unpack(SaveId id, bool last) {
-  SavedRecord& save = saves_[id];
-  if (save.form == SavedRecord::Form::kAsItIs || save.whole.defined())
-    return save.whole.defined() ? save.whole.tensor_data() : at::Tensor();
-  if (save.form == SavedRecord::Form::kDropped) return save.view.stand_in(device_);
+// A node unpacks each tensor once in a backward. Anyone else who asks is reading `_saved_self` or the like.
+void SavedRecords::check_stand_in_is_for_its_node(SavedRecord& record) {
+  const BackwardId backward = current_backward();
+  TORCH_CHECK(
+      backward != BackwardId::kNone && std::exchange(record.stood_in_for, backward) != backward,
+      "slimgrad: the program reads a tensor of sizes ", record.view.sizes(), " that ", values_.describe(record.by).name,
+      " saved, but the scope has kept only its ", record.form == Form::kDropped ? "shape" : "signs",
+      ", which is all that backward needs. Run that operator under slimgrad.paused() to look at what it saves.");
+}
 
-  TORCH_CHECK(save.value != plan::kNone, "slimgrad: the backward of ", values_.name_of(save.by),
+at::Tensor SavedRecords::unpack(SavedId id, bool is_last) {
+  SavedRecord& record = records_[id];
+  if (record.form == Form::kAsItIs) return record.tensor.defined() ? record.tensor.tensor_data() : at::Tensor();
+  if (record.form != Form::kValue) check_stand_in_is_for_its_node(record);
+  if (record.form == Form::kDropped) return record.view.stand_in(device_);
+
+  const std::string_view name = values_.describe(record.by).name;
+  TORCH_CHECK(record.value != plan::kNone, "slimgrad: the backward of ", name,
               " has used up its input. Pass retain_graph=True to read it again.");
-  values_.scheduler().fetch(save.value, save.by);
-  c10::Storage storage = values_[save.value].held;
-  if (save.form == SavedRecord::Form::kBits) {
+  const bool was_held = static_cast<bool>(values_[record.value].held);
+  scheduler_.fetch(record.value, record.by);
+  TORCH_CHECK(
+      !record.is_donated || !was_held || values_.matches_checksum(record.value), "slimgrad: the input of ", name,
+      " was written through a pointer between forward and backward. Write it after backward, or write a clone.");
+  c10::Storage storage = values_[record.value].held;
+  if (record.form == Form::kBits) {
     const OwnOperatorsGuard own;
-    const int64_t count = save.plain_bytes / static_cast<int64_t>(c10::elementSize(save.view.dtype()));
-    storage = unpack_bits(flat_view(storage, at::kByte), count, save.view.dtype()).storage();
+    const int64_t count = record.plain_bytes / static_cast<int64_t>(c10::elementSize(record.view.dtype()));
+    storage = unpack_bits(flat_view(storage, at::kByte), count, record.view.dtype()).storage();
   }
-  if (last && save.form == SavedRecord::Form::kBits) save.whole = save.view.of(storage);
-  if (last && (save.borrowed || save.form == SavedRecord::Form::kBits)) unbind(save);
-  return save.view.of(std::move(storage));
+  if (is_last && (record.is_donated || record.form == Form::kBits)) unbind(record);
+  return record.view.of(std::move(storage));
 }
 
-c10::SmallVector<SaveId, 2> SavedRecords::detach(plan::ValueId value) {
-  c10::SmallVector<SaveId, 2> ids;
+c10::SmallVector<SavedId, 2> SavedRecords::detach(plan::ValueId value) {
+  c10::SmallVector<SavedId, 2> ids;
   if (const auto found = by_value_.find(value); found != by_value_.end()) {
     std::ranges::copy_if(found->second, std::back_inserter(ids),
-                         [&](SaveId id) { return saves_[id].value == value && !saves_[id].borrowed; });
+                         [&](SavedId id) { return records_[id].value == value && !records_[id].is_donated; });
   }
-  for (const SaveId id : ids) unbind(saves_[id]);
+  for (const SavedId id : ids) unbind(records_[id]);
   return ids;
 }
 
-void SavedRecords::attach(c10::ArrayRef<SaveId> ids, plan::ValueId value, const c10::Storage& storage) {
-  for (const SaveId id : ids) {
-    SavedRecord& save = saves_[id];
-    if (!save.waiting) continue;
+void SavedRecords::attach(c10::ArrayRef<SavedId> ids, plan::ValueId value, const c10::Storage& storage) {
+  for (const SavedId id : ids) {
+    SavedRecord& record = records_[id];
+    if (!record.is_waiting) continue;
     if (value != plan::kNone) {
       values_[value].held = storage;
-      save.origin = value;
+      record.origin = value;
       bind(id, value);
     } else {
-      save.form = SavedRecord::Form::kAsItIs;
-      save.storage = storage.unsafeGetStorageImpl();
-      auto input = save.input ? save.input->lock() : nullptr;
-      save.whole = input ? at::Tensor(std::move(input)) : save.view.of(storage);
-      sources_.add_save(storage);
+      record.form = Form::kAsItIs;
+      record.storage = storage_of(storage);
+      auto input = record.input ? record.input->lock() : nullptr;
+      record.tensor = input ? at::Tensor(std::move(input)) : record.view.of(storage);
+      inputs_.add_save(storage);
     }
   }
 }
@@ -98,33 +116,34 @@ void SavedRecords::attach(c10::ArrayRef<SaveId> ids, plan::ValueId value, const 
 bool SavedRecords::can_pack(plan::ValueId value) const {
   const auto found = by_value_.find(value);
   if (found == by_value_.end() || !values_[value].held) return false;
-  const View& first = saves_[found->second.front()].view;
-  return c10::isFloatingType(first.dtype()) && std::ranges::all_of(found->second, [&](SaveId id) {
-           const SavedRecord& save = saves_[id];
-           return save.value != value || (save.need == Need::kSign && save.view.dtype() == first.dtype());
+  const View& first = records_[found->second.front()].view;
+  return c10::isFloatingType(first.dtype()) && std::ranges::all_of(found->second, [&](SavedId id) {
+           const SavedRecord& record = records_[id];
+           return record.value != value || (record.need == Need::kSign && record.view.dtype() == first.dtype());
          });
 }
 
 void SavedRecords::pack(plan::ValueId value) {
-  const at::ScalarType dtype = saves_[by_value_.at(value).front()].view.dtype();
-  const int64_t bytes = values_.trace().values[value].bytes;
+  const at::ScalarType dtype = records_[by_value_.at(value).front()].view.dtype();
+  const int64_t bytes = scheduler_.trace().values[value].bytes;
   Recipe recipe = [value, dtype, state = KernelState::current(device_.type())](ValueLookup lookup) -> Storages {
-    const KernelState::Guard as_in_forward(state);
+    const KernelState::Guard as_in_forward(state, /*sets_process=*/false);
     return {pack_positive(flat_view(lookup(value), dtype)).storage()};
   };
   const Storages bits = recipe([&](plan::ValueId) { return values_[value].held; });
 
-  const plan::OpId op = values_.add_operator({.inputs = {value},
+  const plan::OpId op = values_.add_operator(scheduler_,
+                                             {.inputs = {value},
                                               .replayable = true,
                                               .seconds = traffic_cost(bytes).seconds,
                                               .baseline = {.forward_bytes = values_.baseline_bytes()}},
-                                             {"slimgrad::pack", std::move(recipe)}, bits, /*hold=*/true);
-  const plan::ValueId packed = values_.trace().ops[op].outputs[0];
-  for (const SaveId id : detach(value)) {
-    saves_[id].form = SavedRecord::Form::kBits;
+                                             {"packing signs", std::move(recipe)}, bits, /*hold=*/true);
+  const plan::ValueId packed = scheduler_.trace().ops[op].outputs[0];
+  for (const SavedId id : detach(value)) {
+    records_[id].form = Form::kBits;
     bind(id, packed);
   }
-  values_.scheduler().on_program_release(packed);
+  scheduler_.on_program_release(packed);
   packed_bytes_ += bytes;
 }
 

@@ -3,13 +3,11 @@
 
 #include <deque>
 
-#include "ops/needs.h"
 #include "tape/external_inputs.h"
 #include "tape/value_table.h"
+#include "torch/autograd_state.h"
 
 namespace slimgrad::detail {
-
-using SaveId = int32_t;
 
 struct SavedRecord {
   enum class Form {
@@ -21,61 +19,66 @@ struct SavedRecord {
 
   Form form = Form::kAsItIs;
   Need need = Need::kValues;
-  plan::OpId by = plan::kNone;
+  plan::OpId by = plan::kNone;  ///< The operator whose backward reads it.
   plan::ValueId value = plan::kNone;
   View view;
-  /// The loss saves its logits, which plain PyTorch doesn't: the program may change them, and we may use them up.
-  bool borrowed = false;
-  bool waiting = true;
+  /// Our cross-entropy saves its logits, which PyTorch's doesn't. So the program may still change them, and we may
+  /// write their gradient over them.
+  bool is_donated = false;
+  /// A custom backward reads it, and may write over it.
+  bool is_for_opaque_code = false;
+  bool is_waiting = true;  ///< Autograd hasn't let go of it.
 
   /// Plain PyTorch saves an input as the very tensor, and so sees a `.data` that is assigned to it later.
   std::optional<WeakTensor> input;
-  /// For kAsItIs: the storage.
+  /// For kAsItIs: its storage, and the tensor itself unless the PackedTensor holds it.
   c10::StorageImpl* storage = nullptr;
-  /// The tensor, once it is out of the scheduler's hands, unless the caller holds it.
-  at::Tensor whole;
+  at::Tensor tensor;
+  /// For kDropped and kBits: the last backward that was given a stand-in.
+  BackwardId stood_in_for = BackwardId::kNone;
 
   /// For reports. The value that it was saved as, and what plain PyTorch would have held for it: nothing for a weight.
   plan::ValueId origin = plan::kNone;
   int64_t plain_bytes = 0;
   /// It stands for a larger tensor that PyTorch's own operator would have saved.
-  bool compact = false;
+  bool is_compact = false;
 };
 
 /// Part of a Tape.
 class SavedRecords {
  public:
-  SavedRecords(ValueTable& values, ExternalInputs& sources, c10::Device device);
+  SavedRecords(ValueTable& values, plan::Scheduler& scheduler, ExternalInputs& inputs, c10::Device device);
 
   /// `storage` is the tensor's, or null where it has none to speak of.
-  SaveId add(SavedRecord&& save, const c10::Storage& storage);
-  void release(SaveId id);
+  SavedId add(SavedRecord&& record, const c10::Storage& storage);
+  void on_autograd_release(SavedId id);
 
-  /// The tensor, or nothing if it is in the form kAsItIs and the caller holds it. `last` says that nobody will ask
-  /// again.
-  at::Tensor unpack(SaveId id, bool last);
+  /// The tensor, or nothing if the PackedTensor holds it. `is_last` says that nobody will ask again.
+  at::Tensor unpack(SavedId id, bool is_last);
 
-  /// Backward reads a saved tensor as it is by then, so saves follow their storage through a write: these take them off
-  /// the old value, and put them on the new one or, where there is none, on the storage itself.
-  c10::SmallVector<SaveId, 2> detach(plan::ValueId value);
-  void attach(c10::ArrayRef<SaveId> ids, plan::ValueId value, const c10::Storage& storage);
+  /// Backward reads a saved tensor as it is by then, so records follow their storage through a write: these take them
+  /// off the old value, and put them on the new one or, where there is none, on the storage itself.
+  c10::SmallVector<SavedId, 2> detach(plan::ValueId value);
+  void attach(c10::ArrayRef<SavedId> ids, plan::ValueId value, const c10::Storage& storage);
 
   /// Whether backward needs only the sign of each element of `value`, and if so, replaces it with bits.
   [[nodiscard]] bool can_pack(plan::ValueId value) const;
   void pack(plan::ValueId value);
 
-  [[nodiscard]] const std::deque<SavedRecord>& all() const { return saves_; }
+  [[nodiscard]] const std::deque<SavedRecord>& all() const { return records_; }
   [[nodiscard]] int64_t packed_bytes() const { return packed_bytes_; }
 
  private:
-  void bind(SaveId id, plan::ValueId value);
-  void unbind(SavedRecord& save);
+  void bind(SavedId id, plan::ValueId value);
+  void unbind(SavedRecord& record);
+  void check_stand_in_is_for_its_node(SavedRecord& record);
 
   ValueTable& values_;
-  ExternalInputs& sources_;
+  plan::Scheduler& scheduler_;
+  ExternalInputs& inputs_;
   c10::Device device_;
-  std::deque<SavedRecord> saves_;
-  ska::flat_hash_map<plan::ValueId, c10::SmallVector<SaveId, 2>> by_value_;
+  std::deque<SavedRecord> records_;
+  ska::flat_hash_map<plan::ValueId, c10::SmallVector<SavedId, 2>> by_value_;
   int64_t packed_bytes_ = 0;
 };
 

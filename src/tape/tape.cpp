@@ -1,148 +1,158 @@
 #include "tape/tape.h"
 
-#include <slimgrad/bytes.h>
-
 #include <algorithm>
 
-#include "tape/cost.h"
 #include "torch/stack.h"
 
 namespace slimgrad::detail {
-namespace {
-
-// Under a budget, an operator's inputs from outside are copied up to this size, or this share of its outputs.
-constexpr int64_t kAlwaysCopiedBytes = 64_KiB;
-constexpr int64_t kOutputBytesPerCopiedByte = 4;
-
-bool covers_storage(const at::Tensor& tensor) {
-  return tensor.is_non_overlapping_and_dense() && bytes_of(tensor) == bytes_of(tensor.storage());
-}
-
-bool is_weight(const Tape::Call& call, const at::Tensor& tensor) {
-  if (call.info.work != Work::kProduct && call.info.work != Work::kConvolution) return false;
-  const bool has_addend = call.info.work == Work::kProduct && call.arguments.size() > 3;
-  return tensor.is_same(call.arguments[has_addend ? 2 : 1].toTensor());
-}
-
-/// Visits the tensor arguments, and says of each whether a replay needs its contents.
-template <typename Visit>
-void for_each_input(const Tape::Call& call, const Visit& visit) {
-  const auto written = call.info.written_by(call.arguments);
-  for (size_t i = 0; i < call.arguments.size(); ++i) {
-    const bool is_output = std::ranges::find(written, i) != written.end();
-    for_each_tensor(call.arguments[i],
-                    [&](const at::Tensor& tensor) { visit(tensor, !is_output && tensor.numel() > 0); });
-  }
-}
-
-}  // namespace
 
 Tape::Tape(Options options)
     : device_(options.device),
       goal_(options.goal),
       verify_(options.verify),
-      values_(options.device, options.goal, std::move(options.live_bytes)),
-      buffers_(values_, options.listener),
-      sources_(values_, options.device, options.listener),
-      saves_(values_, sources_, options.device) {}
+      listener_(options.listener),
+      values_(device_, scheduler_, std::move(options.live_bytes)),
+      scheduler_(values_, goal_),
+      storages_(values_, listener_),
+      inputs_(values_, scheduler_, device_, listener_),
+      saved_(values_, scheduler_, inputs_, device_),
+      recipes_(values_, scheduler_.trace(), storages_, inputs_, device_) {
+  values_.offloads().set_backend(std::move(options.offload));
+}
 
-void Tape::set_goal(const plan::Goal& goal) {
+Tape::~Tape() {
+  end_loans();
+}
+
+void Tape::set_goal(const plan::Goal& goal, std::shared_ptr<OffloadBackend> offload) {
+  if (goal.offload != goal_.offload) values_.offloads().set_backend(std::move(offload));
   goal_ = goal;
-  scheduler().set_goal(goal);
+  scheduler_.set_goal(goal);
+}
+
+void Tape::aim_lower(int64_t bytes) {
+  plan::Goal lower = goal_;
+  lower.budget_bytes = bytes;
+  scheduler_.set_goal(lower);
+}
+
+bool Tape::knows_history_of(const c10::Storage& storage) const {
+  return storages_.find(storage_of(storage)) != plan::kNone;
+}
+
+std::string_view Tape::not_replayable_reason(plan::OpId op) const {
+  return values_.describe(op).not_replayable_reason;
+}
+
+// The planner takes a saved value to be held until its operator's backward ends, even if that backward has taken it.
+int64_t Tape::own_bytes() const {
+  int64_t bytes = values_.own_bytes();
+  for (const Lent& lent : lent_) bytes += values_[lent.value].held ? 0 : trace().values[lent.value].bytes;
+  return bytes;
 }
 
 // Writes.
 
-c10::SmallVector<SaveId, 2> Tape::end_value(plan::ValueId value, const c10::Storage& storage, c10::Storage snapshot) {
-  auto detached = saves_.detach(value);
+plan::ValueId Tape::value_in(const c10::Storage& storage) const {
+  if (const plan::ValueId value = storages_.find(storage_of(storage)); value != plan::kNone) return value;
+  const auto lent =
+      std::ranges::find_if(lent_, [&](const Lent& loan) { return storage_of(values_[loan.value].held) == storage_of(storage); });
+  return lent == lent_.end() ? plan::kNone : lent->value;
+}
+
+bool Tape::needs_contents_of(const c10::Storage& storage) const {
+  plan::ValueId value = value_in(storage);
+  if (value == plan::kNone) value = inputs_.source_in(storage_of(storage));
+  return value != plan::kNone && scheduler_.is_relied_on(value);
+}
+
+// The storage stops holding `value`. Replays that still need the value get a copy. Returns the saved tensors that were
+// views of it, which the caller attaches to whatever the storage holds next.
+c10::SmallVector<SavedId, 2> Tape::end_value(plan::ValueId value, const c10::Storage& storage, c10::Storage snapshot) {
+  auto detached = saved_.detach(value);
   ValueTable::Slot& slot = values_[value];
-  if (!scheduler().is_relied_on(value)) {
-    slot.evicted = slot.evicted || slot.saves > 0;
+  if (!scheduler_.is_relied_on(value)) {
+    slot.was_evicted = slot.was_evicted || slot.saves > 0;
     slot.held = {};
-    scheduler().discard(value);
+    scheduler_.discard(value);
     return detached;
   }
   if (slot.held.is_alias_of(storage)) {
     if (!snapshot) snapshot = copy_storage(storage, 0, bytes_of(storage));
     slot.held = std::move(snapshot);
   }
-  scheduler().on_program_release(value);
+  scheduler_.on_program_release(value);
   return detached;
 }
 
 void Tape::before_write(const c10::Storage& storage, c10::Storage snapshot) {
-  c10::StorageImpl* const key = storage.unsafeGetStorageImpl();
-  const plan::ValueId value = buffers_.find(key);
-  if (value == plan::kNone) return sources_.before_write(key, std::move(snapshot));
+  const plan::ValueId value = value_in(storage);
+  if (value == plan::kNone) return inputs_.before_write(storage_of(storage), std::move(snapshot));
   const auto detached = end_value(value, storage, std::move(snapshot));
-  buffers_.remove(key);
-  saves_.attach(detached, plan::kNone, storage);
+  storages_.remove(storage_of(storage));
+  saved_.attach(detached, plan::kNone, storage);
 }
 
 void Tape::keep(const c10::Storage& storage) {
-  kept_.emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
-  if (buffers_.find(storage.unsafeGetStorageImpl()) != plan::kNone) before_write(storage);
+  kept_.emplace(storage_of(storage), storage.getWeakStorageImpl());
+  if (knows_history_of(storage)) before_write(storage);
 }
 
 void Tape::forget_unsaved() {
-  for (const c10::Storage& storage : buffers_.storages()) {
-    const plan::ValueId value = buffers_.find(storage.unsafeGetStorageImpl());
-    if (values_[value].saves == 0 && !scheduler().is_relied_on(value)) before_write(storage);
+  for (const c10::Storage& storage : storages_.alive()) {
+    const plan::ValueId value = storages_.find(storage_of(storage));
+    if (values_[value].saves == 0 && !scheduler_.is_relied_on(value)) before_write(storage);
   }
-  scheduler().forget_discarded();
+  scheduler_.forget_discarded();
 }
 
-void Tape::collect(bool thorough, bool may_allocate) {
-  if (may_allocate) sources_.retire_unsaved();
-  if (sources_.notice_withdrawal()) end_block();
+void Tape::collect_released(bool thorough, bool may_allocate) {
+  if (may_allocate) inputs_.stop_reading_unsaved();
+  if (inputs_.notice_freed_memory()) end_block();
   values_.offloads().poll();
-  buffers_.collect(thorough, [&](plan::ValueId value) {
-    if (saves_.can_pack(value)) {
+  storages_.collect(thorough, [&](plan::ValueId value) {
+    if (saved_.can_pack(value)) {
       if (!may_allocate) return false;
-      saves_.pack(value);
+      saved_.pack(value);
     }
-    scheduler().on_program_release(value);
+    scheduler_.on_program_release(value);
     return true;
   });
 }
 
 // See Note [Sharded blocks].
 void Tape::cut_histories() {
-  collect(/*thorough=*/true, /*may_allocate=*/true);
+  collect_released(/*thorough=*/true, /*may_allocate=*/true);
   block_has_ended_ = false;
-  for (const c10::Storage& storage : buffers_.storages()) {
-    const plan::ValueId value = buffers_.find(storage.unsafeGetStorageImpl());
-    if (!values_[value].reads_shared) continue;
+  for (const c10::Storage& storage : storages_.alive()) {
+    const plan::ValueId value = storages_.find(storage_of(storage));
+    if (!values_[value].reads_in_place) continue;
     const plan::OpId producer = trace().values[value].producer;
-    plan::Op op{.seconds = trace().ops[producer].seconds, .baseline = {.forward_bytes = values_.baseline_bytes()}};
-    ValueTable::Operator how{.name = values_.name_of(producer),
-                             .obstacle = "it leaves a block whose weights are sharded"};
     const auto saves = end_value(value, storage, {});
-    const plan::OpId id = values_.add_operator(std::move(op), std::move(how), storage, holds_unsaved());
-    buffers_.set(storage, trace().ops[id].outputs[0]);
-    saves_.attach(saves, trace().ops[id].outputs[0], storage);
+    const plan::OpId id = values_.add_operator(
+        scheduler_, {.seconds = trace().ops[producer].seconds, .baseline = {.forward_bytes = baseline_bytes()}},
+        {name_of(producer), {}, "it leaves a block whose weights are sharded"}, storage, has_budget());
+    storages_.set(storage, trace().ops[id].outputs[0]);
+    saved_.attach(saves, trace().ops[id].outputs[0], storage);
   }
 }
 
-// Recording.
+// Forward.
 
-Tape::Call Tape::prepare(const c10::OperatorHandle& op, const OperatorInfo& info,
-                         c10::ArrayRef<c10::IValue> arguments) {
+Call Tape::prepare(const OpRule& rule, const c10::OperatorHandle* op, Arguments arguments) {
   if (block_has_ended_) cut_histories();
-  Call call{op, info};
+  Call call{rule, op};
   call.arguments.append(arguments.begin(), arguments.end());
-  for (const size_t index : info.written_by(arguments)) {
-    for_each_tensor(arguments[index], [&](const at::Tensor& tensor) { before_write(tensor.storage()); });
-  }
-  if (info.in_place) {
+  if (rule.is_in_place && knows_history_of(arguments[0].toTensor().storage())) {
     const c10::Storage& target = arguments[0].toTensor().storage();
-    const plan::ValueId value = buffers_.find(target.unsafeGetStorageImpl());
-    if (value == plan::kNone) {
-      before_write(target);
-    } else {
-      call.detached_saves = end_value(value, target, {});
-      call.overwritten = value;
-    }
+    const plan::ValueId value = storages_.find(storage_of(target));
+    call.detached_saves = end_value(value, target, {});
+    call.overwritten = value;
+    return call;
+  }
+  if (rule.changes_only_shape) return call;
+  for (const size_t index : rule.written_by(arguments)) {
+    for_each_tensor(arguments[index], [&](const at::Tensor& tensor) { before_write(tensor.storage()); });
   }
   return call;
 }
@@ -150,142 +160,14 @@ Tape::Call Tape::prepare(const c10::OperatorHandle& op, const OperatorInfo& info
 void Tape::abandon(Call& call) {
   if (call.overwritten == plan::kNone) return;
   const c10::Storage& target = call.arguments[0].toTensor().storage();
-  if (buffers_.find(target.unsafeGetStorageImpl()) != plan::kNone) buffers_.remove(target.unsafeGetStorageImpl());
-  saves_.attach(std::exchange(call.detached_saves, {}), plan::kNone, target);
+  storages_.remove(storage_of(target));
+  saved_.attach(std::exchange(call.detached_saves, {}), plan::kNone, target);
   call.overwritten = plan::kNone;
 }
 
-plan::OpId Tape::add_pause() {
-  return values_.add_operator({.baseline = {.forward_bytes = values_.baseline_bytes()}}, {"code outside the scope"}, {},
-                              false);
-}
-
-Tape::Outputs Tape::find_outputs(const Call& call, c10::ArrayRef<c10::IValue> results) const {
-  Outputs outputs;
-  if (!call.info.builtin) return outputs;
-  size_t position = 0;
-  for_each_tensor(results, [&](const at::Tensor& result) {
-    const size_t here = position++;
-    if (!is_plain(result) || result.device() != device_) return;
-    const c10::Storage& storage = result.storage();
-    if (here != 0 || call.overwritten == plan::kNone) {
-      // Some operators return a view although their schema doesn't say so.
-      bool is_new = storage.nbytes() > 0 && storage.resizable() && can_watch_writes(*storage_of(result));
-      for_each_tensor(call.arguments, [&](const at::Tensor& input) { is_new = is_new && !input.is_alias_of(result); });
-      for (const c10::Storage& earlier : outputs.storages) is_new = is_new && !earlier.is_alias_of(storage);
-      if (!is_new) return;
-    }
-    outputs.storages.push_back(storage);
-    outputs.records.push_back({here, View(result), bytes_of(storage)});
-  });
-  return outputs;
-}
-
-std::string_view Tape::find_obstacle(const Call& call, const Outputs& outputs, bool compute_bound) {
-  const OperatorInfo& info = call.info;
-  if (!info.work || outputs.storages.empty()) return "its operator is not known to repeat bit for bit";
-  if (!device_.is_cpu()) {
-    if (info.name == "cumsum") return "its operator does not repeat bit for bit on an accelerator";
-    if (info.work == Work::kConvolution && at::globalContext().benchmarkCuDNN()) {
-      return "with cudnn.benchmark, backward's thread may choose another algorithm";
-    }
-  }
-  const bool drops_out = info.dropout_probability && call.arguments[*info.dropout_probability].toDouble() != 0;
-  if (drops_out || (info.work == Work::kRandom && !call.has_private_generator)) {
-    return "its operator draws from the global generator";
-  }
-  const bool is_free = goal_.kind == plan::Goal::Kind::kFree;
-  if (is_free && compute_bound) return "recomputing it takes time, and there is no budget";
-  if (info.work == Work::kAllocation) return {};
-
-  std::string_view obstacle;
-  int64_t copy_bytes = 0;
-  int64_t served_bytes = outputs.records[0].bytes;
-  for_each_input(call, [&](const at::Tensor& input, bool is_read) {
-    if (!is_read) return;
-    const plan::ValueId value = buffers_.find(storage_of(input));
-    if (value == plan::kNone) {
-      const auto bytes = sources_.copy_bytes(input, is_weight(call, input));
-      if (!bytes) obstacle = "one of its inputs can't be copied";
-      copy_bytes += bytes.value_or(0);
-      // One copy serves every operator that reads the same bytes, so those that went without count too.
-      if (bytes > 0)
-        served_bytes = std::max(served_bytes, wanted_for_bytes_[storage_of(input)] += outputs.records[0].bytes);
-    } else if (values_[value].blank &&
-               !(info.fills && input.is_same(call.arguments[0].toTensor()) && covers_storage(input))) {
-      obstacle = "it was computed from uninitialised memory";
-    } else if (bytes_of(input.storage()) != trace().values[value].bytes) {
-      obstacle = "one of its inputs was resized";
-    }
-  });
-  if (!obstacle.empty()) return obstacle;
-
-  // Without a budget the peak must not rise, so copies are paid for out of what has been saved.
-  const bool is_paid = !is_free || copied_bytes_ + copy_bytes <= (values_.evicted_bytes() + saves_.packed_bytes()) / 2;
-  const bool is_small = copy_bytes <= std::max(kAlwaysCopiedBytes, served_bytes / kOutputBytesPerCopiedByte);
-  if (copy_bytes > 0 && !(is_small && is_paid)) {
-    return "one of its inputs is large, and the program is free to change it before backward";
-  }
-  if (copy_bytes > 0) {
-    for_each_tensor(call.arguments, [&](const at::Tensor& input) { wanted_for_bytes_.erase(storage_of(input)); });
-  }
-  copied_bytes_ += copy_bytes;
-  return {};
-}
-
-Recipe Tape::write_recipe(const Call& call, const Outputs& outputs, std::vector<plan::ValueId>& inputs) {
-  if (call.info.work == Work::kAllocation) {
-    return [bytes = outputs.records[0].bytes, device = device_](ValueLookup) -> Storages {
-      return {allocate_storage(bytes, device)};
-    };
-  }
-  if (const auto state = KernelState::current(device_.type()); !kernel_state_ || state != *kernel_state_) {
-    kernel_state_ = std::make_shared<const KernelState>(state);
-  }
-  Recipe recipe = RecordedCall(call.op, call.arguments, device_, kernel_state_);
-  RecordedCall& recorded = *recipe.target<RecordedCall>();  // filled in where it stays: views are slow to move
-  recorded.outputs = outputs.records;
-  inputs.reserve(call.arguments.size());
-  for_each_input(call, [&](const at::Tensor& input, bool is_read) {
-    const plan::ValueId value = buffers_.find(storage_of(input));
-    const bool is_target = value != plan::kNone && value == call.overwritten;
-    const TensorArgument& argument = recorded.tensors.emplace_back(
-        is_read && value == plan::kNone ? sources_.argument(input, is_weight(call, input))
-                                        : TensorArgument{View(input), is_read || is_target ? value : plan::kNone});
-    if (argument.value != plan::kNone) inputs.push_back(argument.value);
-  });
-  if (recorded.outputs.size() == 3 && call.info.name == "native_batch_norm") {
-    recorded.statistics = static_cast<plan::ValueId>(trace().values.size()) + 1;
-  }
-  std::ranges::sort(inputs);
-  inputs.erase(std::unique(inputs.begin(), inputs.end()), inputs.end());
-  return recipe;
-}
-
-SaveId Tape::save(const Call& call, const at::Tensor& tensor, plan::OpId by, const at::Tensor& result) {
-  if (!is_plain(tensor) || tensor.device() != device_) return saves_.add({.by = by}, {});
-
-  SavedRecord save{.by = by, .view = View(tensor)};
-  save.need = kept_.count(storage_of(tensor)) > 0 ? Need::kValues : need_of(call.op, call.arguments, tensor);
-  save.origin = buffers_.find(storage_of(tensor));
-  const bool is_activation = save.origin != plan::kNone || !(tensor.is_view() ? tensor._base() : tensor).is_leaf();
-  if (is_activation) save.plain_bytes = bytes_of(tensor.storage());
-  if (is_activation && save.need == Need::kShape) {
-    save.form = SavedRecord::Form::kDropped;
-  } else if (save.origin != plan::kNone) {
-    save.form = SavedRecord::Form::kValue;
-    save.value = save.origin;
-    if (is_argument(tensor, call.arguments) && !tensor.is_same(result))
-      save.input = WeakTensor(tensor.getIntrusivePtr());
-    save.borrowed = call.info.borrows_input && tensor.is_same(call.arguments[0].toTensor());
-    if (values_[save.value].blank) scheduler().pin(save.value);
-  }
-  if (call.info.compacts && tensor.scalar_type() != at::kLong) {
-    save.compact = true;
-    save.plain_bytes =
-        call.info.compacts == Compacts::kMask ? bytes_of(result) : result.numel() * int64_t{sizeof(int64_t)};
-  }
-  return saves_.add(std::move(save), tensor.storage());
+plan::OpId Tape::add_gap_op() {
+  return values_.add_operator(scheduler_, {.baseline = {.forward_bytes = baseline_bytes()}}, {"code outside the scope"},
+                              {}, /*hold=*/false);
 }
 
 // Where backward needs what an in-place operator overwrites (SiLU, ReLU6), autograd saves a clone that it makes out of
@@ -300,11 +182,11 @@ void Tape::adopt_clone(Call& call, c10::ArrayRef<Saved*> saved, const plan::Base
   };
   const auto found = std::ranges::find_if(saved, is_clone);
   const plan::ValueId original = call.overwritten;
-  if (found == saved.end() || values_[original].blank) return;
+  if (found == saved.end() || values_[original].is_uninitialised) return;
   const at::Tensor& clone = (*found)->tensor;
 
   plan::Op op{.inputs = {original}, .replayable = true, .baseline = baseline};
-  ValueTable::Operator how{values_.name_of(trace().values[original].producer)};
+  ValueTable::Operator how{name_of(trace().values[original].producer)};
   // A clone of the whole storage needs no replay of its own: the operator is recorded as working on it.
   const bool is_whole = covers_storage(target) && View(clone) == View(target);
   if (is_whole) {
@@ -318,79 +200,144 @@ void Tape::adopt_clone(Call& call, c10::ArrayRef<Saved*> saved, const plan::Base
     };
   }
   // The scheduler keeps a discarded value's history only until the next operator, so this one reads it for both.
-  const plan::OpId id = values_.add_operator(std::move(op), std::move(how), clone.storage(), holds_unsaved());
+  const plan::OpId id = values_.add_operator(scheduler_, std::move(op), std::move(how), clone.storage(), has_budget());
   const plan::ValueId value = trace().ops[id].outputs[0];
-  buffers_.set(clone.storage(), value);
-  if (is_whole) buffers_.set(target.storage(), call.overwritten = value);
+  storages_.set(clone.storage(), value);
+  if (is_whole) storages_.set(target.storage(), call.overwritten = value);
 }
 
-plan::OpId Tape::commit(Call& call, c10::ArrayRef<c10::IValue> results, c10::ArrayRef<Saved*> saved, plan::Op op) {
-  if (call.overwritten != plan::kNone && buffers_.find(storage_of(call.arguments[0].toTensor())) != call.overwritten) {
+void Tape::describe_outputs(const Call& call, const NewValues& outputs, plan::OpId op) {
+  const bool is_replayable = trace().ops[op].replayable;
+  const bool is_allocation = call.rule.work == Work::kAllocation;
+  for (size_t i = 0; i < outputs.storages.size(); ++i) {
+    const plan::ValueId value = trace().ops[op].outputs[i];
+    const RecordedCall::Output& output = outputs.records[i];
+    storages_.set(outputs.storages[i], value);
+    ValueTable::Slot& slot = values_[value];
+    slot.is_uninitialised = is_allocation;
+    if (i == 0 && call.overwritten != plan::kNone) {
+      const ValueTable::Slot& before = values_[call.overwritten];
+      if (!before.is_uninitialised) slot.defined_bytes = before.defined_bytes;
+      if (before.elements) slot.elements = std::make_unique<View>(*before.elements);
+    } else if (is_allocation || call.rule.leaves_undefined(output.position)) {
+      slot.defined_bytes = 0;
+    } else if (has_gaps(output.view)) {
+      slot.elements = std::make_unique<View>(output.view);
+    } else {
+      slot.defined_bytes = output.view.span_bytes();
+    }
+    // The first output vouches for those that can have no checksum.
+    if (is_replayable && (verify_ || slot.elements || (i == 0 && call.rule.undefined_results != 0))) {
+      values_.take_checksum(value, outputs.storages[i], /*is_final=*/false);
+    }
+  }
+}
+
+SavedId Tape::save(const Call& call, const at::Tensor& tensor, plan::OpId by, const at::Tensor& result) {
+  if (!is_plain(tensor) || tensor.device() != device_) return saved_.add({.by = by}, {});
+
+  const OpRule& rule = call.rule;
+  SavedRecord record{.by = by, .view = View(tensor), .is_for_opaque_code = !rule.is_builtin};
+  record.need = kept_.count(storage_of(tensor)) > 0 ? Need::kValues : rule.need_of(call.arguments, tensor);
+  record.origin = storages_.find(storage_of(tensor));
+  const bool is_activation = record.origin != plan::kNone || !base_of(tensor).is_leaf();
+  if (is_activation) record.plain_bytes = bytes_of(tensor.storage());
+  if (is_activation && record.need == Need::kShape) {
+    record.form = SavedRecord::Form::kDropped;
+  } else if (record.origin != plan::kNone) {
+    record.form = SavedRecord::Form::kValue;
+    record.value = record.origin;
+    if (is_argument(tensor, call.arguments) && !tensor.is_same(result)) {
+      record.input = WeakTensor(tensor.getIntrusivePtr());
+    }
+    record.is_donated = rule.takes_over_input && tensor.is_same(call.arguments[0].toTensor());
+    if (values_[record.value].is_uninitialised) scheduler_.pin(record.value);
+  }
+  if (rule.compacts != Compacts::kNothing && tensor.scalar_type() != at::kLong) {
+    record.is_compact = true;
+    record.plain_bytes =
+        rule.compacts == Compacts::kMask ? bytes_of(result) : result.numel() * int64_t{sizeof(int64_t)};
+  }
+  return saved_.add(std::move(record), tensor.storage());
+}
+
+plan::OpId Tape::commit(Call& call, Arguments results, c10::ArrayRef<Saved*> saved, plan::Op op) {
+  if (call.overwritten != plan::kNone && storages_.find(storage_of(call.arguments[0].toTensor())) != call.overwritten) {
     abandon(call);  // another thread took a pointer meanwhile
   }
   if (call.overwritten != plan::kNone) adopt_clone(call, saved, op.baseline);
-  const auto id = static_cast<plan::OpId>(trace().ops.size());
-  const Outputs outputs = find_outputs(call, results);
+  const NewValues outputs = recipes_.find_new_values(call, results);
 
   // The inputs that this very operator has had autograd save may be read in place.
   c10::SmallVector<c10::StorageImpl*, 4> saved_inputs;
   for (const Saved* entry : saved) {
-    if (!is_argument(entry->tensor, call.arguments) || buffers_.find(storage_of(entry->tensor)) != plan::kNone)
-      continue;
-    sources_.add_save(entry->tensor.storage());
+    if (!is_argument(entry->tensor, call.arguments) || knows_history_of(entry->tensor.storage())) continue;
+    inputs_.add_save(entry->tensor.storage());
     saved_inputs.push_back(storage_of(entry->tensor));
   }
-  ValueTable::Operator how{call.info.name};
-  if (call.info.work && !outputs.storages.empty()) {
-    const Cost cost = cost_of(*call.info.work, call.arguments, results);
-    op.seconds = cost.seconds;
-    op.compute_bound = cost.compute_bound;
-  } else {
-    for (const c10::Storage& output : outputs.storages) op.seconds += traffic_cost(2 * bytes_of(output)).seconds;
-  }
-  how.obstacle = find_obstacle(call, outputs, op.compute_bound);
-  op.replayable = how.obstacle.empty();
-  if (op.replayable) {
-    how.recipe = write_recipe(call, outputs, op.inputs);
-    op.overwrites = call.overwritten;
-  }
-  for_each_tensor(call.arguments, [&](const at::Tensor& input) { buffers_.touch(storage_of(input)); });
-  values_.add_operator(std::move(op), std::move(how), outputs.storages, holds_unsaved());
-
-  for (size_t i = 0; i < outputs.storages.size(); ++i) {
-    const plan::ValueId value = trace().ops[id].outputs[i];
-    buffers_.set(outputs.storages[i], value);
-    values_[value].blank = call.info.work == Work::kAllocation;
-    const View& view = outputs.records[i].view;
-    values_[value].filled_bytes = i == 0 && call.overwritten != plan::kNone ? values_[call.overwritten].filled_bytes
-                                                                            : view.begin_byte() + view.span_bytes();
-    // A recurrent layer's last result is its workspace, whose padding is uninitialised.
-    const bool is_workspace = call.info.work == Work::kRecurrent && i + 1 == outputs.storages.size();
-    if (verify_ && trace().ops[id].replayable && !values_[value].blank && !is_workspace) {
-      values_.remember_checksum(value, outputs.storages[i]);
-    }
-  }
+  const auto freed_bytes = has_budget() ? std::nullopt : std::optional(values_.evicted_bytes() + saved_.packed_bytes());
+  ValueTable::Operator how = recipes_.write(call, results, outputs, freed_bytes, op);
+  op.replayable = how.not_replayable_reason.empty();
+  for_each_tensor(call.arguments, [&](const at::Tensor& input) { storages_.touch(storage_of(input)); });
+  const plan::OpId id = values_.add_operator(scheduler_, std::move(op), std::move(how), outputs.storages, has_budget());
+  describe_outputs(call, outputs, id);
   if (call.overwritten != plan::kNone) {
-    saves_.attach(call.detached_saves, trace().ops[id].outputs[0], outputs.storages[0]);
+    saved_.attach(call.detached_saves, trace().ops[id].outputs[0], outputs.storages[0]);
     call.overwritten = plan::kNone;
   }
+
   const at::Tensor result = !results.empty() && results[0].isTensor() ? results[0].toTensor() : at::Tensor();
   for (Saved* entry : saved) entry->id = save(call, entry->tensor, id, result);
-  for (c10::StorageImpl* input : saved_inputs) sources_.remove_save(input);
-  if (call.info.compacts == Compacts::kIndices && !saved.empty()) note_dropped_input(call.arguments[0].toTensor(), id);
-  sources_.release_new();
+  for (c10::StorageImpl* input : saved_inputs) inputs_.remove_save(input);
+  if (call.rule.compacts == Compacts::kIndices && !saved.empty()) {
+    // For the report alone: PyTorch's own max-pool would have saved its input.
+    const at::Tensor& input = call.arguments[0].toTensor();
+    saved_.add({.form = SavedRecord::Form::kDropped,
+                .by = id,
+                .view = View(input),
+                .is_waiting = false,
+                .origin = storages_.find(storage_of(input)),
+                .plain_bytes = input.is_leaf() ? 0 : bytes_of(input.storage())},
+               {});
+  }
+  inputs_.release_new_sources();
   return id;
 }
 
-// For the report alone: PyTorch's own operator would have saved it.
-void Tape::note_dropped_input(const at::Tensor& input, plan::OpId by) {
-  saves_.add({.form = SavedRecord::Form::kDropped,
-              .by = by,
-              .view = View(input),
-              .waiting = false,
-              .origin = buffers_.find(storage_of(input)),
-              .plain_bytes = input.is_leaf() ? 0 : bytes_of(input.storage())},
-             {});
+// Backward.
+
+void Tape::end_loans() {
+  for (const Lent& lent : std::exchange(lent_, {})) {
+    c10::StorageImpl* const storage = storage_of(lent.storage);
+    const bool is_watched_otherwise =
+        storages_.find(storage) != plan::kNone || inputs_.source_in(storage) != plan::kNone;
+    if (lent.is_watched && !is_watched_otherwise) unwatch_writes(*storage, listener_);
+  }
+}
+
+void Tape::move_on_in_backward() {
+  end_loans();
+  collect_released(/*thorough=*/false, /*may_allocate=*/false);
+  inputs_.stop_reading_unsaved();
+}
+
+at::Tensor Tape::unpack(SavedId id, bool is_last, bool is_recorded) {
+  const SavedRecord& record = saved_.all()[id];
+  if (record.storage != nullptr) inputs_.note_unpacked(record.storage);
+  const plan::ValueId value = record.form == SavedRecord::Form::kValue ? record.value : plan::kNone;
+  at::Tensor tensor = saved_.unpack(id, is_last);
+  if (value == plan::kNone || value_in(tensor.storage()) != plan::kNone) return tensor;
+
+  // Outside backward the program is reading `_saved_self` or the like, and may write it as well.
+  const bool is_programs = is_recorded || !is_in_backward();
+  if (is_programs && values_[value].held && can_watch_writes(*storage_of(tensor))) {
+    scheduler_.on_program_acquire(value);
+    storages_.set(tensor.storage(), value);
+  } else if (record.is_for_opaque_code || record.is_donated) {
+    const bool is_watched = record.is_for_opaque_code && watch_writes(*storage_of(tensor), listener_);
+    lent_.push_back({tensor.storage().getWeakStorageImpl(), value, is_watched});
+  }
+  return tensor;
 }
 
 }  // namespace slimgrad::detail

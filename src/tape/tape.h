@@ -1,13 +1,16 @@
 // Records the operators of one step, so that what autograd saved can be let go of and computed again.
 //
+// A value is the contents of one storage between two writes. The tape turns each call into an operator of the
+// scheduler's trace, with values for edges, and tells the scheduler when the program and autograd let go of them. The
+// scheduler decides what to evict and replay, and the ValueTable does it.
+//
 // Note [Sharded blocks]
 // FSDP has a block's weights in memory during that block's backward, and perhaps at no other time. So where such a
 // block ends, each tensor that the program carries on becomes a value that can't be replayed. The replays of later
 // operators stop there, and all else that the block made is only ever wanted by its own backward.
 #pragma once
 
-#include "tape/live_storages.h"
-#include "tape/operator_info.h"
+#include "tape/recipe_writer.h"
 #include "tape/saved_records.h"
 
 namespace slimgrad::detail {
@@ -18,47 +21,34 @@ class Tape {
   struct Options {
     c10::Device device;
     plan::Goal goal;
+    std::shared_ptr<OffloadBackend> offload;
     bool verify = false;
     std::function<int64_t()> live_bytes;
     /// Must pass what it is told on to `before_write`.
     std::weak_ptr<WriteListener> listener;
   };
 
-  /// An operator between `prepare` and `commit` or `abandon`.
-  struct Call {
-    const c10::OperatorHandle& op;
-    const OperatorInfo& info;
-    c10::SmallVector<c10::IValue, 9> arguments;
-    /// For a random operator: `arguments` has a generator in the state before the draw.
-    bool has_private_generator = false;
-    plan::ValueId overwritten = plan::kNone;
-    c10::SmallVector<SaveId, 2> detached_saves;
-  };
-
   /// A tensor that autograd saved during a call.
   struct Saved {
     at::Tensor tensor;
-    SaveId id = plan::kNone;  ///< Set by `commit`.
+    SavedId id = plan::kNone;  ///< Set by `commit`.
   };
 
   explicit Tape(Options options);
+  ~Tape();
+  Tape(const Tape&) = delete;
+  Tape& operator=(const Tape&) = delete;
 
-  Call prepare(const c10::OperatorHandle& op, const OperatorInfo& info, c10::ArrayRef<c10::IValue> arguments);
+  // Forward.
+
+  /// Comes before the call runs, since the old contents of what it writes may have to be copied.
+  Call prepare(const OpRule& rule, const c10::OperatorHandle* op, Arguments arguments);
   /// `op` comes with its baseline and workspace.
-  plan::OpId commit(Call& call, c10::ArrayRef<c10::IValue> results, c10::ArrayRef<Saved*> saved, plan::Op op);
+  plan::OpId commit(Call& call, Arguments results, c10::ArrayRef<Saved*> saved, plan::Op op);
   void abandon(Call& call);
 
   /// Appends an operator that does nothing, to stand for what the program does next outside the scope.
-  plan::OpId add_pause();
-
-  /// Finds the values that the program has let go of. Packing them is put off unless it `may_allocate`.
-  void collect(bool thorough, bool may_allocate);
-
-  /// Lets go of the program's tensors that no backward needs, so that they are freed when the program drops them.
-  void forget_unsaved();
-
-  /// `storage` is about to be written in a way that we can't follow. `snapshot` is a copy, if the caller made one.
-  void before_write(const c10::Storage& storage, c10::Storage snapshot = {});
+  plan::OpId add_gap_op();
 
   /// Leaves `storage` to plain PyTorch from now on.
   void keep(const c10::Storage& storage);
@@ -66,48 +56,101 @@ class Tape {
   /// A block ends before the next operator. See Note [Sharded blocks].
   void end_block() { block_has_ended_ = true; }
 
-  void set_goal(const plan::Goal& goal);
+  /// Waits for the copies to the offload backend, after which nobody will look for a while.
+  void finish_offloading() { values_.offloads().shed(values_.offloads().transit_bytes()); }
+
+  // What the program does to memory.
+
+  /// Finds the values that the program has let go of: all of them if `thorough`, and else the likely ones. Packing them
+  /// is put off unless it `may_allocate`.
+  void collect_released(bool thorough, bool may_allocate);
+
+  /// Lets go of the program's tensors that no backward needs, so that they are freed when the program drops them.
+  void forget_unsaved();
+
+  /// `storage` is about to be written in a way that we can't follow. `snapshot` is a copy, if the caller made one.
+  void before_write(const c10::Storage& storage, c10::Storage snapshot = {});
+
+  /// Whether `before_write` would need a copy of `storage`.
+  [[nodiscard]] bool needs_contents_of(const c10::Storage& storage) const;
+
+  // Backward.
+
+  /// Backward has come to another operator, or to its end. It may allocate.
+  void move_on_in_backward();
+
+  /// With `is_recorded`, the operators that read the result will be recorded too, as in a backward that builds a graph.
+  at::Tensor unpack(SavedId id, bool is_last, bool is_recorded);
+  void on_autograd_release(SavedId id) { saved_.on_autograd_release(id); }
+
+  /// See Note [Checksums].
+  void check_replays() { values_.check_replays(); }
+
+  // Planning. These mean what the scheduler's do.
+
+  void set_goal(const plan::Goal& goal, std::shared_ptr<OffloadBackend> offload);
+  /// The scheduler keeps to `bytes` from now on, and the goal stays as the program stated it.
+  void aim_lower(int64_t bytes);
   void start_verifying() { verify_ = true; }
+  void follow(std::shared_ptr<const plan::Plan> plan, bool exact) { scheduler_.follow(std::move(plan), exact); }
+  void make_room(int64_t incoming_bytes) { scheduler_.make_room(incoming_bytes); }
+  void begin_backward() { scheduler_.begin_backward(); }
+  void set_baseline(plan::OpId op, const plan::Baseline& baseline) { scheduler_.baseline(op) = baseline; }
+
+  // What others may know.
 
   [[nodiscard]] const plan::Goal& goal() const { return goal_; }
   [[nodiscard]] c10::Device device() const { return device_; }
-  [[nodiscard]] const plan::Trace& trace() const { return values_.trace(); }
-  [[nodiscard]] const ValueTable& values() const { return values_; }
-  [[nodiscard]] const LiveStorages& buffers() const { return buffers_; }
-  [[nodiscard]] const SavedRecords& saves() const { return saves_; }
-  plan::Scheduler& scheduler() { return values_.scheduler(); }
-  Offloads& offloads() { return values_.offloads(); }
-  SavedRecords& saves() { return saves_; }
-  ExternalInputs& sources() { return sources_; }
+  [[nodiscard]] const plan::Trace& trace() const { return scheduler_.trace(); }
+  [[nodiscard]] bool is_budget_check_due() const { return scheduler_.is_budget_check_due(); }
+  [[nodiscard]] bool backward_fits() const { return scheduler_.backward_fits(); }
+  [[nodiscard]] const std::deque<SavedRecord>& saved_records() const { return saved_.all(); }
+  [[nodiscard]] const std::shared_ptr<OffloadBackend>& offload_backend() const { return values_.offloads().backend(); }
+  [[nodiscard]] bool knows_history_of(const c10::Storage& storage) const;
+
+  [[nodiscard]] std::string_view name_of(plan::OpId op) const { return values_.describe(op).name; }
+  [[nodiscard]] std::string_view not_replayable_reason(plan::OpId op) const;
+  [[nodiscard]] bool was_evicted(plan::ValueId value) const { return values_[value].was_evicted; }
+  [[nodiscard]] bool was_offloaded(plan::ValueId value) const { return values_[value].was_offloaded; }
+  [[nodiscard]] int64_t replay_count() const { return values_.replay_count(); }
+  [[nodiscard]] double replay_seconds() const { return values_.replay_seconds(); }
+
+  /// Of the step's live bytes: those that the planner accounts for as ours, all the others, and of those others, the
+  /// values that the program holds.
+  [[nodiscard]] int64_t own_bytes() const;
+  [[nodiscard]] int64_t baseline_bytes() const { return values_.baseline_bytes(); }
+  [[nodiscard]] int64_t program_value_bytes() const { return storages_.bytes(); }
 
  private:
-  struct Outputs {
-    Storages storages;
-    c10::SmallVector<RecordedCall::Output, 1> records;
+  /// A value that the running operator's backward has been given, and may write over or take from us.
+  struct Lent {
+    WeakStorage storage;
+    plan::ValueId value;
+    bool is_watched;
   };
 
-  [[nodiscard]] Outputs find_outputs(const Call& call, c10::ArrayRef<c10::IValue> results) const;
-  [[nodiscard]] std::string_view find_obstacle(const Call& call, const Outputs& outputs, bool compute_bound);
-  Recipe write_recipe(const Call& call, const Outputs& outputs, std::vector<plan::ValueId>& inputs);
-  SaveId save(const Call& call, const at::Tensor& tensor, plan::OpId by, const at::Tensor& result);
-  [[nodiscard]] bool holds_unsaved() const { return goal_.kind != plan::Goal::Kind::kFree; }
-  void adopt_clone(Call& call, c10::ArrayRef<Saved*> saved, const plan::Baseline& baseline);
+  [[nodiscard]] bool has_budget() const { return goal_.kind != plan::Goal::Kind::kFree; }
+  [[nodiscard]] plan::ValueId value_in(const c10::Storage& storage) const;
+  c10::SmallVector<SavedId, 2> end_value(plan::ValueId value, const c10::Storage& storage, c10::Storage snapshot);
   void cut_histories();
-  void note_dropped_input(const at::Tensor& input, plan::OpId by);
-  c10::SmallVector<SaveId, 2> end_value(plan::ValueId value, const c10::Storage& storage, c10::Storage snapshot);
+  void adopt_clone(Call& call, c10::ArrayRef<Saved*> saved, const plan::Baseline& baseline);
+  void describe_outputs(const Call& call, const NewValues& outputs, plan::OpId op);
+  SavedId save(const Call& call, const at::Tensor& tensor, plan::OpId by, const at::Tensor& result);
+  void end_loans();
 
   c10::Device device_;
   plan::Goal goal_;
   bool verify_;
   bool block_has_ended_ = false;
+  std::weak_ptr<WriteListener> listener_;
   ValueTable values_;
-  LiveStorages buffers_;
-  ExternalInputs sources_;
-  SavedRecords saves_;
-  std::shared_ptr<const KernelState> kernel_state_;
-  ska::flat_hash_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> kept_;
-  ska::flat_hash_map<const c10::StorageImpl*, int64_t> wanted_for_bytes_;  // only a hint: keys may be reused
-  int64_t copied_bytes_ = 0;
+  plan::Scheduler scheduler_;
+  LiveStorages storages_;
+  ExternalInputs inputs_;
+  SavedRecords saved_;
+  RecipeWriter recipes_;
+  ska::flat_hash_map<const c10::StorageImpl*, WeakStorage> kept_;
+  std::vector<Lent> lent_;
 };
 
 }  // namespace slimgrad::detail

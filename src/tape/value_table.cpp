@@ -1,5 +1,7 @@
 #include "tape/value_table.h"
 
+#include <ATen/record_function.h>
+
 #include <algorithm>
 #include <chrono>
 
@@ -8,58 +10,110 @@
 namespace slimgrad::detail {
 namespace {
 
-size_t checksum_of(const c10::Storage& storage, int64_t most_bytes) {
-  const OwnOperatorsGuard own;
-  const at::Tensor bytes = flat_view(storage, at::kByte).slice(0, 0, most_bytes).cpu();
-  return std::hash<std::string_view>()({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
+// An accelerator's meter makes room before each operator that it observes, and this may be called while room is made.
+Checksum checksum_of(const ValueTable::Slot& slot, const c10::Storage& storage) {
+  if (slot.elements) {
+    const OwnOperatorsGuard own;
+    return Checksum(slot.elements->of(storage).contiguous());
+  }
+  const at::DisableRecordFunctionGuard unobserved;
+  return {storage, 0, slot.defined_bytes};
 }
 
 }  // namespace
 
-ValueTable::ValueTable(c10::Device device, const plan::Goal& goal, std::function<int64_t()> live_bytes)
-    : device_(device), live_bytes_(std::move(live_bytes)), offloads_(device), scheduler_(*this, goal) {}
+ValueTable::ValueTable(c10::Device device, const plan::Scheduler& scheduler, std::function<int64_t()> live_bytes)
+    : device_(device), scheduler_(scheduler), live_bytes_(std::move(live_bytes)), offloads_(device) {}
 
 void ValueTable::note_stream(Slot& slot) const {
   if (!device_.is_cpu()) slot.stream = current_stream(device_);
 }
 
-plan::ValueId ValueTable::add_source(c10::Storage storage) {
+plan::ValueId ValueTable::add_source(plan::Scheduler& scheduler, c10::Storage storage) {
   slots_.emplace_back().held = std::move(storage);
-  return scheduler_.add_source();
+  return scheduler.add_source();
 }
 
-plan::OpId ValueTable::add_operator(plan::Op op, Operator how, c10::ArrayRef<c10::Storage> outputs, bool hold) {
-  const bool reads_shared = std::ranges::any_of(
-      op.inputs, [&](plan::ValueId input) { return slots_[input].version || slots_[input].reads_shared; });
+plan::OpId ValueTable::add_operator(plan::Scheduler& scheduler, plan::Op op, Operator how,
+                                    c10::ArrayRef<c10::Storage> outputs, bool hold) {
+  const bool reads_in_place = std::ranges::any_of(
+      op.inputs, [&](plan::ValueId input) { return slots_[input].in_place || slots_[input].reads_in_place; });
   c10::SmallVector<int64_t, 3> bytes;
   for (const c10::Storage& output : outputs) {
     bytes.push_back(bytes_of(output));
-    slots_.emplace_back().held = hold ? output : c10::Storage();
-    slots_.back().reads_shared = reads_shared;
-    note_stream(slots_.back());
+    Slot& slot = slots_.emplace_back();
+    if (hold) slot.held = output;
+    slot.reads_in_place = reads_in_place;
+    slot.defined_bytes = bytes.back();
+    note_stream(slot);
   }
   operators_.push_back(std::move(how));
-  return scheduler_.add_op(std::move(op), {bytes.data(), bytes.size()});
+  return scheduler.add_op(std::move(op), {bytes.data(), bytes.size()});
 }
 
-void ValueTable::remember_checksum(plan::ValueId value, const c10::Storage& storage) {
-  slots_[value].checksum = checksum_of(storage, slots_[value].filled_bytes);
+// Checksums.
+
+void ValueTable::take_checksum(plan::ValueId value, const c10::Storage& storage, bool is_final) {
+  Slot& slot = slots_[value];
+  if (slot.is_checksum_final || slot.defined_bytes == 0) return;
+  slot.is_checksum_final = is_final;
+  if (slot.stream) order_after(*slot.stream, current_stream(device_));
+  slot.checksum = checksum_of(slot, storage);
+  // The memory may be freed next, and its own stream is the one that would reuse it.
+  if (slot.stream) order_after(current_stream(device_), *slot.stream);
 }
+
+bool ValueTable::matches_checksum(plan::ValueId value) const {
+  const Slot& slot = slots_[value];
+  return !slot.checksum || *slot.checksum == checksum_of(slot, slot.held);
+}
+
+void ValueTable::compare(const Checksum& expected, const Checksum& found, plan::OpId op) {
+  if (!found.is_on_device()) {
+    if (expected != found) throw_mismatch(op);
+    return;
+  }
+  const OwnOperatorsGuard own;
+  const at::DisableRecordFunctionGuard unobserved;
+  const at::Tensor marked = expected.differs_on_device(found).mul(op + 1);
+  differing_operator_ =
+      differing_operator_.defined() ? differing_operator_.where(differing_operator_.ne(0), marked) : marked;
+}
+
+void ValueTable::check_replays() {
+  if (!differing_operator_.defined()) return;
+  const OwnOperatorsGuard own;
+  const auto marked = std::exchange(differing_operator_, {}).item<int64_t>();
+  if (marked != 0) throw_mismatch(static_cast<plan::OpId>(marked - 1));
+}
+
+void ValueTable::throw_mismatch(plan::OpId op) const {
+  TORCH_CHECK(false, "slimgrad: ", operators_[op].name,
+              " gave other bits when it was recomputed, so this backward's gradients must be discarded. Since forward, "
+              "its result or something that it was computed from has been written through an older NumPy array or "
+              "pointer, or a backend's flag has changed; or else a kernel doesn't repeat. Make that change after "
+              "backward, run the operator under slimgrad.paused(), or slimgrad.keep() its result. With verify=True, "
+              "this error names the first operator that differs.");
+}
+
+// What the scheduler decides.
 
 const c10::Storage& ValueTable::read(plan::ValueId value, plan::OpId by) const {
   const Slot& slot = slots_[value];
-  TORCH_INTERNAL_ASSERT(slot.held, "slimgrad: an input of ", name_of(by), " is gone. Please report this.");
-  TORCH_CHECK(bytes_of(slot.held) >= std::max(slot.readable_bytes, trace().values[value].bytes),
-              "slimgrad: backward must recompute ", name_of(by),
-              ", but the memory of one of its inputs has been freed "
-              "since forward. Run that operator under slimgrad.paused().");
-  if (slot.version && slot.checks_version) slot.version->enforce();
+  const std::string_view name = operators_[by].name;
+  TORCH_INTERNAL_ASSERT(slot.held, "slimgrad: an input of ", name, " is gone. Please report this.");
+  const int64_t bytes = slot.in_place ? slot.in_place->readable_bytes : scheduler_.trace().values[value].bytes;
+  TORCH_CHECK(bytes_of(slot.held) >= bytes, "slimgrad: backward must recompute ", name,
+              ", but the memory of one of its inputs has been freed since forward. Run that operator under "
+              "slimgrad.paused().");
+  if (slot.in_place && slot.in_place->checks_version) slot.in_place->version.enforce();
   return slot.held;
 }
 
 void ValueTable::replay(plan::OpId op, bool in_place) {
   const auto start = std::chrono::steady_clock::now();
-  const plan::Op& edges = trace().ops[op];
+  const plan::Trace& trace = scheduler_.trace();
+  const plan::Op& edges = trace.ops[op];
   c10::Storage target;
   if (edges.overwrites != plan::kNone) {
     const c10::Storage& original = read(edges.overwrites, op);
@@ -68,16 +122,18 @@ void ValueTable::replay(plan::OpId op, bool in_place) {
     if (in_place) slots_[edges.overwrites].held = {};
   }
   Storages results = operators_[op].recipe([&](plan::ValueId value) {
-    if (trace().values[value].producer == op) return slots_[value].held;
+    if (trace.values[value].producer == op) return slots_[value].held;
     return value == edges.overwrites ? target : read(value, op);
   });
 
+  // An output that can have no checksum is vouched for by the others, even by those that weren't needed again.
+  const bool checks_all =
+      std::ranges::any_of(edges.outputs, [&](plan::ValueId output) { return slots_[output].defined_bytes == 0; });
   for (size_t i = 0; i < results.size(); ++i) {
     const Slot& slot = slots_[edges.outputs[i]];
-    TORCH_CHECK(!slot.checksum || *slot.checksum == checksum_of(results[i], slot.filled_bytes),
-                "slimgrad: verify=True found that ", name_of(op),
-                " gave other bits when it was recomputed. One of its inputs was changed through a raw pointer, or "
-                "its kernel doesn't repeat. Run it under slimgrad.paused(), or slimgrad.keep() its result.");
+    if (slot.checksum && (!slot.held || checks_all)) {
+      compare(*slot.checksum, checksum_of(slot, results[i]), op);
+    }
   }
   for (size_t i = 0; i < results.size(); ++i) {
     Slot& slot = slots_[edges.outputs[i]];
@@ -91,16 +147,19 @@ void ValueTable::replay(plan::OpId op, bool in_place) {
 
 void ValueTable::free(plan::ValueId value) {
   Slot& slot = slots_[value];
-  if (slot.saves > 0 && !std::exchange(slot.evicted, true)) evicted_bytes_ += trace().values[value].bytes;
+  if (slot.saves > 0) {
+    if (!std::exchange(slot.was_evicted, true)) evicted_bytes_ += scheduler_.trace().values[value].bytes;
+    if (slot.held && !slot.elements && !offloads_.has_copy_of(value)) take_checksum(value, slot.held, /*is_final=*/true);
+  }
   slot.held = {};
 }
 
 bool ValueTable::store(plan::ValueId value) {
   Slot& slot = slots_[value];
-  if (bytes_of(slot.held) != trace().values[value].bytes) return false;
+  if (bytes_of(slot.held) != scheduler_.trace().values[value].bytes) return false;
   if (slot.stream) order_after(*slot.stream, current_stream(device_));
-  slot.offloaded = offloads_.send(value, slot.held);
-  return slot.offloaded;
+  slot.was_offloaded = offloads_.send(value, slot.held);
+  return slot.was_offloaded;
 }
 
 void ValueTable::load(plan::ValueId value, int64_t level_bytes) {

@@ -1,12 +1,19 @@
-// The storages behind the scheduler's values.
+// The memory behind the scheduler's values, and the recipes behind its operators.
+//
+// Note [Checksums]
+// The write trap doesn't hear of a pointer that is older than its watch, or that was asked for as read-only, and
+// nothing tells that a kernel doesn't repeat. So a saved value is hashed when it is evicted, and again when it is
+// recomputed: a replay that differs is an error, never a gradient. Hashing at eviction, and not when the value is made,
+// also covers a write to the value itself, which plain PyTorch's backward would have seen. Values that nobody saved
+// need no checksum, since backward sees them only through the saved values that are computed from them.
 #pragma once
 
 #include <c10/core/Storage.h>
 
 #include <deque>
-#include <string>
 
 #include "plan/scheduler.h"
+#include "replay/checksum.h"
 #include "tape/offloads.h"
 #include "tape/recipe.h"
 #include "torch/saved_tensor_hook.h"
@@ -16,56 +23,66 @@ namespace slimgrad::detail {
 /// Carries out the scheduler's decisions on real memory. Part of a Tape.
 class ValueTable final : public plan::Executor {
  public:
-  struct Slot {
-    c10::Storage held;
-    /// How many saved tensors wait for it, and whether it was ever let go of while one did.
-    int saves = 0;
-    bool evicted = false;
-    bool offloaded = false;
-    /// On an accelerator: the stream on which it was made last.
-    std::optional<c10::Stream> stream;
-    /// Uninitialised, so that only an operator that fills it may be replayed from it.
-    bool blank = false;
-    /// Replaying it would read a source in the program's own memory, directly or not.
-    bool reads_shared = false;
-    /// A kernel that shrinks its result leaves the rest of the storage uninitialised, and out of the checksum.
-    int64_t filled_bytes = std::numeric_limits<int64_t>::max();
-    std::optional<size_t> checksum;
-    /// For a source that we hold in the program's own memory: what must still be true when a replay reads it.
-    int64_t readable_bytes = 0;
-    std::unique_ptr<VersionCheck> version;
-    /// Only where its writes aren't watched: a version also moves when just the shape does.
+  /// For an external input that replays read in the program's own memory: what must still be true when they do.
+  struct InPlace {
+    int64_t readable_bytes;
+    VersionCheck version;
+    /// Only where its writes aren't watched, since a version also moves when just the shape does.
     bool checks_version = false;
     /// Its memory has been taken away at some time, as a sharded weight's is.
-    bool withdrawn = false;
+    bool was_freed = false;
+  };
+
+  struct Slot {
+    c10::Storage held;
+    int saves = 0;  ///< How many saved tensors wait for it.
+    bool was_evicted = false;
+    bool was_offloaded = false;
+    /// Only an operator that fills it may be replayed from it.
+    bool is_uninitialised = false;
+    /// Replaying it would read an external input in the program's own memory, directly or not.
+    bool reads_in_place = false;
+    /// On an accelerator: the stream on which it was made last.
+    std::optional<c10::Stream> stream;
+    /// The bytes at its start that are the same whenever it is computed. A kernel may leave the rest uninitialised.
+    int64_t defined_bytes = 0;
+    /// Where its tensor has gaps, which may be uninitialised, the elements are hashed instead. That takes a copy, so
+    /// it is done when the value is made.
+    std::unique_ptr<View> elements;
+    std::optional<Checksum> checksum;
+    bool is_checksum_final = false;
+    std::unique_ptr<InPlace> in_place;
   };
 
   struct Operator {
     std::string_view name;
     Recipe recipe;
     /// Without a recipe: why not.
-    std::string_view obstacle;
+    std::string_view not_replayable_reason;
   };
 
-  ValueTable(c10::Device device, const plan::Goal& goal, std::function<int64_t()> live_bytes);
+  /// It only reads `scheduler`, and not before its first value is added.
+  ValueTable(c10::Device device, const plan::Scheduler& scheduler, std::function<int64_t()> live_bytes);
 
-  plan::Scheduler& scheduler() { return scheduler_; }
-  [[nodiscard]] const plan::Scheduler& scheduler() const { return scheduler_; }
-  [[nodiscard]] const plan::Trace& trace() const { return scheduler_.trace(); }
   Offloads& offloads() { return offloads_; }
+  [[nodiscard]] const Offloads& offloads() const { return offloads_; }
   Slot& operator[](plan::ValueId value) { return slots_[value]; }
   const Slot& operator[](plan::ValueId value) const { return slots_[value]; }
+  [[nodiscard]] const Operator& describe(plan::OpId op) const { return operators_[op]; }
 
-  plan::ValueId add_source(c10::Storage storage);
+  /// Each appends to the table and to the scheduler's trace alike. The outputs are held if `hold`.
+  plan::ValueId add_source(plan::Scheduler& scheduler, c10::Storage storage);
+  plan::OpId add_operator(plan::Scheduler& scheduler, plan::Op op, Operator how, c10::ArrayRef<c10::Storage> outputs,
+                          bool hold);
 
-  /// Appends an operator whose outputs are `outputs`, and holds them if `hold`.
-  plan::OpId add_operator(plan::Op op, Operator how, c10::ArrayRef<c10::Storage> outputs, bool hold);
+  /// Makes every replay of `value` check its result against what `storage` holds now. Unless `is_final`, the value
+  /// is hashed again if it is evicted while saved.
+  void take_checksum(plan::ValueId value, const c10::Storage& storage, bool is_final);
+  /// Whether the value, which is held, still has the bytes that were hashed. It may wait for the device.
+  [[nodiscard]] bool matches_checksum(plan::ValueId value) const;
+  /// On an accelerator a replay doesn't wait for its checksums. This does, and throws if one differed.
+  void check_replays();
 
-  /// Makes every replay of `value` check its result against what `storage` holds now.
-  void remember_checksum(plan::ValueId value, const c10::Storage& storage);
-
-  [[nodiscard]] std::string_view name_of(plan::OpId op) const { return operators_[op].name; }
-  [[nodiscard]] std::string_view obstacle_of(plan::OpId op) const { return operators_[op].obstacle; }
   [[nodiscard]] int64_t evicted_bytes() const { return evicted_bytes_; }
   [[nodiscard]] int64_t replay_count() const { return replay_count_; }
   [[nodiscard]] double replay_seconds() const { return replay_seconds_; }
@@ -86,18 +103,20 @@ class ValueTable final : public plan::Executor {
 
  private:
   [[nodiscard]] const c10::Storage& read(plan::ValueId value, plan::OpId by) const;
-
+  void compare(const Checksum& expected, const Checksum& found, plan::OpId op);
+  [[noreturn]] void throw_mismatch(plan::OpId op) const;
   void note_stream(Slot& slot) const;
 
   c10::Device device_;
+  const plan::Scheduler& scheduler_;
   std::function<int64_t()> live_bytes_;
   Offloads offloads_;
   std::deque<Slot> slots_;
   std::deque<Operator> operators_;
+  at::Tensor differing_operator_;  // on the device: one more than the id of a replay that differed, or zero
   int64_t evicted_bytes_ = 0;
   int64_t replay_count_ = 0;
   double replay_seconds_ = 0;
-  plan::Scheduler scheduler_;
 };
 
 }  // namespace slimgrad::detail

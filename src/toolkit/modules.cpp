@@ -1,10 +1,11 @@
 #include "slimgrad/modules.h"
 
 #include <ATen/DeviceAccelerator.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/cuda.h>
 
 #include <vector>
+
+#include "torch/placement.h"
 
 namespace slimgrad {
 namespace {
@@ -17,7 +18,7 @@ std::vector<at::Tensor> parameters_then_buffers(const torch::nn::Module& module)
 
 int accelerator_count(at::DeviceType type) {
   // Where there is no GPU, torch.compile installs a device guard that pretends to have one.
-  return type == at::kCUDA ? torch::cuda::device_count() : c10::impl::getDeviceGuardImpl(type)->deviceCount();
+  return type == at::kCUDA ? torch::cuda::device_count() : detail::device_count(type);
 }
 
 }  // namespace
@@ -38,7 +39,7 @@ std::optional<at::ScalarType> get_module_dtype(const torch::nn::Module& module) 
 
 at::Device detail::existing_device(std::string_view call, at::Device device) {
   const at::DeviceType type = device.type();
-  const bool linked = c10::impl::hasDeviceGuardImpl(type);
+  const bool linked = detail::is_linked(type);
   if (linked && !at::accelerator::isAccelerator(type)) return device;
 
   const int count = linked ? accelerator_count(type) : 0;
@@ -46,7 +47,7 @@ at::Device detail::existing_device(std::string_view call, at::Device device) {
               " is not available here. Use the CPU, or check the driver and that PyTorch was built for it.");
   TORCH_CHECK(device.index() < count, call, ": the device '", device, "' doesn't exist. Choose an index from 0 to ",
               count - 1, ".");
-  return device.has_index() ? device : c10::impl::getDeviceGuardImpl(type)->getDevice();
+  return device.has_index() ? device : detail::current_device(type);
 }
 
 }  // namespace slimgrad

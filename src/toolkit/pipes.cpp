@@ -120,7 +120,7 @@ c10::IValue accumulators::List::forward(const c10::IValue& data) {
 }
 
 c10::IValue accumulators::List::calculate() const {
-  c10::impl::GenericList list(c10::AnyType::get());
+  c10::List<c10::IValue> list(c10::AnyType::get());
   for (const c10::IValue& item : items_) list.push_back(item);
   return list;
 }

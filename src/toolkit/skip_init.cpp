@@ -3,28 +3,19 @@
 #include <ATen/core/stack.h>
 #include <c10/util/ScopeExit.h>
 
-#include <algorithm>
-#include <array>
-#include <string_view>
-
+#include "rules/op_rule.h"
 #include "torch/intercept.h"
 
 namespace slimgrad {
 namespace {
-
-bool is_fill_operator(const c10::OperatorHandle& op) {
-  static constexpr auto kFills = std::to_array<std::string_view>(
-      {"aten::bernoulli_", "aten::cauchy_", "aten::exponential_", "aten::fill_", "aten::geometric_",
-       "aten::log_normal_", "aten::normal_", "aten::random_", "aten::uniform_", "aten::zero_"});
-  return std::find(kFills.begin(), kFills.end(), op.schema().name()) != kFills.end();
-}
 
 bool is_trainable_leaf(const at::TensorBase& tensor) {
   return tensor.requires_grad() && tensor.is_leaf();
 }
 
 bool fills_a_weight(const detail::OperatorCall& call) {
-  if (!is_fill_operator(call.op)) return false;
+  const detail::OpRule& rule = detail::rule_of(call.op);
+  if (!rule.fills || rule.copies) return false;
   const at::Tensor& target = call.arguments().front().toTensor();
   return (target.is_view() && is_trainable_leaf(target._base())) || is_trainable_leaf(target);
 }

@@ -2,6 +2,8 @@
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
+#include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 #include <torch/csrc/autograd/variable.h>
@@ -19,10 +21,52 @@ bool casts_leaf(const GraphNode& node) {
          accumulates_into_leaf(*node.next_edge(0).function) && node.name() == "ToCopyBackward0";
 }
 
+struct CallBeforeNode final : torch::autograd::FunctionPreHook {
+  explicit CallBeforeNode(std::function<void()> callback) : callback(std::move(callback)) {}
+
+  torch::autograd::variable_list operator()(const torch::autograd::variable_list& gradients) override {
+    callback();
+    return gradients;
+  }
+
+  std::function<void()> callback;
+};
+
 }  // namespace
 
 bool accumulates_into_leaf(const GraphNode& node) {
   return node.sequence_nr() == std::numeric_limits<uint64_t>::max();
+}
+
+at::Tensor leaf_of(const GraphNode& node) {
+  const auto* const accumulator = dynamic_cast<const torch::autograd::AccumulateGrad*>(&node);
+  return accumulator != nullptr ? accumulator->variable : at::Tensor();
+}
+
+GraphNode* node_of(const at::Tensor& result) {
+  return torch::autograd::impl::grad_fn_unsafe(result.is_view() ? at::Tensor(result._base()) : result);
+}
+
+std::string kind_of(const GraphNode& node) {
+  std::string name = node.name();
+  name.resize(std::min(name.size(), name.rfind("Backward")));
+  return name.substr(name.rfind(':') + 1);
+}
+
+GradientShape incoming_gradient(const GraphNode& node, size_t index) {
+  const auto& metadata = node.input_metadata(index);
+  if (metadata.was_default_constructed() || metadata.is_nested_tensor()) return {};
+  GradientShape shape{.bytes = static_cast<int64_t>(metadata.dtype().itemsize()), .is_cpu = metadata.device().is_cpu()};
+  for (const c10::SymInt& size : metadata.shape_as_dim_vector()) {
+    shape.sizes.push_back(size.maybe_as_int().value_or(1));
+    shape.bytes *= shape.sizes.back();
+  }
+  return shape;
+}
+
+GradientShape outgoing_gradient(const GraphNode& node, size_t index) {
+  const GraphEdge& edge = node.next_edge(index);
+  return edge.is_valid() ? incoming_gradient(*edge.function, edge.input_nr) : GradientShape();
 }
 
 GraphEdge gradient_edge_of(const at::Tensor& tensor) {
@@ -64,6 +108,10 @@ void redirect(GraphNode& node, size_t index, const GraphEdge& edge) {
   // A write to a view wraps the operator's own node, whose edges after the first must stay equal to the wrapper's.
   const auto* wrapper = dynamic_cast<torch::autograd::CopySlices*>(&node);
   if (wrapper != nullptr && wrapper->fn && index > 0) wrapper->fn->next_edges()[index] = edge;
+}
+
+void before_node(GraphNode& node, std::function<void()> callback) {
+  node.add_pre_hook(std::make_unique<CallBeforeNode>(std::move(callback)));
 }
 
 void after_node(GraphNode& node, std::function<void(at::TensorList, at::TensorList)> callback) {

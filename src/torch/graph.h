@@ -15,6 +15,26 @@ namespace slimgrad::detail {
 
 bool accumulates_into_leaf(const GraphNode& node);
 
+/// The leaf into which `node` accumulates, or an undefined tensor.
+at::Tensor leaf_of(const GraphNode& node);
+
+/// The node that the last operator gave `result`, or null. Unlike `grad_fn()`, it never makes one for a view, which
+/// would change the order of backward.
+GraphNode* node_of(const at::Tensor& result);
+
+/// "Addmm" for AddmmBackward0.
+std::string kind_of(const GraphNode& node);
+
+struct GradientShape {
+  at::DimVector sizes;
+  int64_t bytes = 0;  ///< Zero where there is no such gradient, or its size isn't known.
+  bool is_cpu = false;
+};
+
+/// Of the gradient that `node` takes, or gives, at `index`.
+GradientShape incoming_gradient(const GraphNode& node, size_t index);
+GradientShape outgoing_gradient(const GraphNode& node, size_t index);
+
 /// Where the gradient of `tensor` goes. Not valid if it needs none.
 GraphEdge gradient_edge_of(const at::Tensor& tensor);
 
@@ -37,6 +57,9 @@ std::vector<GraphNode*> nodes_behind(c10::ArrayRef<GraphEdge> roots, c10::functi
 
 /// Sends the gradient that leaves `node` at `index` to `edge`. If that isn't valid, the gradient isn't computed.
 void redirect(GraphNode& node, size_t index, const GraphEdge& edge);
+
+/// `callback` runs each time that `node` is about to.
+void before_node(GraphNode& node, std::function<void()> callback);
 
 /// `callback(results, arguments)` runs each time that `node` has.
 void after_node(GraphNode& node, std::function<void(at::TensorList, at::TensorList)> callback);

@@ -4,12 +4,10 @@
 #include <ATen/autocast_mode.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/GradMode.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <limits>
 
 #include "torch/intercept.h"
-#include "torch/saved_tensor_hook.h"
 
 namespace slimgrad::detail {
 namespace {
@@ -48,32 +46,42 @@ void set_reduction(at::CuBLASReductionOption option, Setter set) {
                              option != Option::DisallowReducedPrecisionDisallowSplitK);
 }
 
-}  // namespace
+using PrecisionKey = std::pair<at::Float32Backend, at::Float32Op>;
 
-bool is_plain_forward() {
-  constexpr auto kOrdinary = c10::default_included_set | c10::DispatchKeySet(kInterceptKey);
-  return c10::GradMode::is_enabled() &&
-         (c10::impl::tls_local_dispatch_key_set().included_.raw_repr() & ~kOrdinary.raw_repr()) == 0 &&
-         torch::autograd::get_current_graph_task_id() == -1 && saved_tensor_hooks_allowed() && !has_saved_tensor_hook();
+std::array<PrecisionKey, 4> precision_keys(c10::DeviceType device) {
+  using enum at::Float32Op;
+  const at::Float32Backend backend = precision_backend(device);
+  return {{{at::Float32Backend::GENERIC, ALL}, {backend, ALL}, {backend, MATMUL}, {backend, CONV}}};
 }
+
+}  // namespace
 
 KernelState KernelState::current(c10::DeviceType device) {
   const auto keys = c10::impl::tls_local_dispatch_key_set();
   KernelState state;
   state.device_ = device;
   state.included_ = keys.included_.remove(kInterceptKey);
-  state.excluded_ = keys.excluded_;
-  state.settings_ = Settings::current(device);
+  state.excluded_ = keys.excluded_.remove(kInterceptKey);
+  state.grad_mode_ = c10::GradMode::is_enabled();
+  state.thread_ = ThreadSettings::current(device);
+  state.process_ = ProcessSettings::current(device);
   return state;
 }
 
-KernelState::Settings KernelState::Settings::current(c10::DeviceType device) {
+KernelState::ThreadSettings KernelState::ThreadSettings::current(c10::DeviceType device) {
+  return {at::get_num_threads(), flushes_denormals(), at::autocast::get_autocast_dtype(device)};
+}
+
+void KernelState::ThreadSettings::replace(const ThreadSettings& old, c10::DeviceType device) const {
+  if (threads != old.threads) at::set_num_threads(threads);
+  if (flush_denormals != old.flush_denormals) at::Context::setFlushDenormal(flush_denormals);
+  if (autocast_dtype != old.autocast_dtype) at::autocast::set_autocast_dtype(device, autocast_dtype);
+}
+
+KernelState::ProcessSettings KernelState::ProcessSettings::current(c10::DeviceType device) {
   const at::Context& context = at::globalContext();
-  Settings settings{
-      .threads = at::get_num_threads(),
-      .flush_denormals = flushes_denormals(),
+  ProcessSettings settings{
       .default_dtype = c10::get_default_dtype_as_scalartype(),
-      .autocast_dtype = at::autocast::get_autocast_dtype(device),
       .deterministic = context.deterministicAlgorithms(),
       .reductions = {context.allowFP16ReductionCuBLAS(), context.allowBF16ReductionCuBLAS()},
   };
@@ -84,42 +92,59 @@ KernelState::Settings KernelState::Settings::current(c10::DeviceType device) {
   return settings;
 }
 
-// Most settings belong to the whole process, so only those that differ are touched.
-void KernelState::Settings::replace(const Settings& old, c10::DeviceType device) const {
+void KernelState::ProcessSettings::replace(const ProcessSettings& old) const {
   at::Context& context = at::globalContext();
-  if (threads != old.threads) at::set_num_threads(threads);
-  if (flush_denormals != old.flush_denormals) at::Context::setFlushDenormal(flush_denormals);
   if (default_dtype != old.default_dtype) c10::set_default_dtype(c10::scalarTypeToTypeMeta(default_dtype));
-  if (autocast_dtype != old.autocast_dtype) at::autocast::set_autocast_dtype(device, autocast_dtype);
   if (deterministic != old.deterministic) {
     context.setDeterministicAlgorithms(deterministic, context.deterministicAlgorithmsWarnOnly());
   }
   for (size_t i = 0; i < flags.size(); ++i) {
     if (flags[i] != old.flags[i]) (context.*kContextFlags[i].set)(flags[i]);
   }
-  for (size_t i = 0; i < precisions.size(); ++i) {
-    if (precisions[i] != old.precisions[i]) {
-      context.setFloat32Precision(precision_backend(device), kPrecisionOps[i], precisions[i]);
-    }
-  }
   if (reductions[0] != old.reductions[0]) set_reduction(reductions[0], &at::Context::setAllowFP16ReductionCuBLAS);
   if (reductions[1] != old.reductions[1]) set_reduction(reductions[1], &at::Context::setAllowBF16ReductionCuBLAS);
 }
 
-KernelState::Guard::Guard(const KernelState& state)
+KernelState::Guard::Guard(const KernelState& state, bool sets_process)
     : state_(state),
-      before_(Settings::current(state.device_)),
+      thread_before_(ThreadSettings::current(state.device_)),
       autograd_before_(c10::AutogradState::get_tls_state()),
       keys_(state.included_, state.excluded_) {
-  state_.settings_.replace(before_, state_.device_);
-  // Some kernels compute more, or otherwise, in grad mode. No graph is built: a replay's inputs need no gradient.
-  c10::AutogradState::get_tls_state().set_grad_mode(true);
+  state_.thread_.replace(thread_before_, state_.device_);
+  c10::AutogradState::get_tls_state().set_grad_mode(state_.grad_mode_);
   c10::AutogradState::get_tls_state().set_inference_mode(false);
+  if (!sets_process) return;
+
+  process_before_ = ProcessSettings::current(state_.device_);
+  state_.process_.replace(*process_before_);
+  if (state_.process_.precisions == process_before_->precisions) return;
+  // The getter answers with the more general setting where a specific one defers to it. Clearing each level after it
+  // has been read uncovers what the program stated for the next.
+  at::Context& context = at::globalContext();
+  const auto keys = precision_keys(state_.device_);
+  precisions_before_.emplace();
+  for (size_t i = 0; i < keys.size(); ++i) {
+    (*precisions_before_)[i] = context.float32Precision(keys[i].first, keys[i].second);
+    if (keys[i].second == at::Float32Op::ALL) {
+      context.setFloat32Precision(keys[i].first, keys[i].second, at::Float32Precision::NONE);
+    }
+  }
+  for (size_t i = 0; i < kPrecisionOps.size(); ++i) {
+    context.setFloat32Precision(precision_backend(state_.device_), kPrecisionOps[i], state_.process_.precisions[i]);
+  }
 }
 
 KernelState::Guard::~Guard() {
+  if (precisions_before_) {
+    at::Context& context = at::globalContext();
+    const auto keys = precision_keys(state_.device_);
+    for (size_t i = 0; i < keys.size(); ++i) {
+      context.setFloat32Precision(keys[i].first, keys[i].second, (*precisions_before_)[i]);
+    }
+  }
+  if (process_before_) process_before_->replace(state_.process_);
   c10::AutogradState::set_tls_state(autograd_before_);
-  before_.replace(state_.settings_, state_.device_);
+  thread_before_.replace(state_.thread_, state_.device_);
 }
 
 }  // namespace slimgrad::detail

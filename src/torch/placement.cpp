@@ -34,6 +34,18 @@ std::optional<c10::Device> requested_accelerator(c10::ArrayRef<c10::IValue> argu
   return std::nullopt;
 }
 
+bool is_linked(c10::DeviceType type) {
+  return c10::impl::hasDeviceGuardImpl(type);
+}
+
+int device_count(c10::DeviceType type) {
+  return is_linked(type) ? c10::impl::getDeviceGuardImpl(type)->deviceCount() : 0;
+}
+
+c10::Device current_device(c10::DeviceType type) {
+  return c10::impl::getDeviceGuardImpl(type)->getDevice();
+}
+
 c10::Stream current_stream(c10::Device device) {
   if (device.is_cpu()) return c10::Stream(c10::Stream::DEFAULT, device);
   return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);

@@ -11,6 +11,11 @@ namespace slimgrad::detail {
 /// The accelerator that a factory or a cast is asked for, with its index.
 std::optional<c10::Device> requested_accelerator(c10::ArrayRef<c10::IValue> arguments);
 
+/// How many devices of a type there are: none if its backend isn't linked.
+int device_count(c10::DeviceType type);
+bool is_linked(c10::DeviceType type);
+c10::Device current_device(c10::DeviceType type);
+
 /// The CPU has just one.
 c10::Stream current_stream(c10::Device device);
 

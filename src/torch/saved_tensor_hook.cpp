@@ -1,80 +1,82 @@
+// Note [Two kinds of hook]
+// Autograd asks the default engine for a hook whenever it saves a tensor. Python's engine answers from PyTorch's stack,
+// which holds Python objects, and LibTorch's has no answer. So we put an engine in front of whichever is there.
+//  - A stacked hook nests with everyone else's, as a checkpoint's must. Under Python it goes on PyTorch's stack, and in
+//    C++ on a stack of ours.
+//  - A fallback hook fires only where no stacked one does. A scope sets one around each operator. It takes no Python
+//    lock, and `torch.func`, which refuses to run under a stacked hook, doesn't know of it.
 #include "torch/saved_tensor_hook.h"
 
 #include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/engine.h>
 
-#include <mutex>
 #include <utility>
 #include <vector>
 
 namespace slimgrad::detail {
 namespace {
 
+using torch::autograd::Engine;
+
 thread_local std::vector<std::shared_ptr<SavedTensorHook>> native_hooks;
+thread_local SavedTensorHook* fallback_hook = nullptr;
 
-class NativeHooks final : public torch::autograd::SavedVariableHooks {
+class NativeHookStack final : public HookStack {
  public:
-  explicit NativeHooks(std::shared_ptr<SavedTensorHook> hook) : hook_(std::move(hook)) {}
-  void call_pack_hook(const at::Tensor& tensor) override { saved_ = std::exchange(hook_, nullptr)->pack(tensor); }
-  at::Tensor call_unpack_hook() override { return saved_->unpack(); }
-
- private:
-  std::shared_ptr<SavedTensorHook> hook_;
-  std::shared_ptr<SavedTensor> saved_;
-};
-
-// PyTorch starts the device threads once a process, for whichever engine runs first. The parameters of `execute` are
-// deduced, since they differ between its versions.
-template <typename Execute = decltype(&torch::autograd::Engine::execute)>
-class SecondEngine;
-
-template <typename... Parameters>
-class SecondEngine<torch::autograd::variable_list (torch::autograd::Engine::*)(Parameters...)>
-    : public torch::autograd::Engine {
- public:
-  torch::autograd::variable_list execute(Parameters... arguments) override {
-    std::call_once(threads_started_, [this] {
-      initialize_device_threads_pool();
-      if (!thread_pool_shared_) start_device_threads();
-    });
-    return Engine::execute(arguments...);
-  }
-
- private:
-  std::once_flag threads_started_;
-};
-
-// PyTorch's own stack holds Python objects. Without Python, the engine is the only place that autograd asks.
-class HookingEngine final : public SecondEngine<>, public HookStack {
- public:
-  static HookingEngine& instance() {
-    static auto* const engine = new HookingEngine;  // never destroyed: graphs may outlive static objects
-    return *engine;
-  }
-
-  std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
-    return native_hooks.empty() ? nullptr : std::make_unique<NativeHooks>(native_hooks.back());
-  }
-
   void push(std::shared_ptr<SavedTensorHook> hook) override { native_hooks.push_back(std::move(hook)); }
   void pop() override { native_hooks.pop_back(); }
+  std::unique_ptr<AutogradHooks> adapt(SavedTensorHook& hook) override { return std::make_unique<AutogradHooks>(hook); }
 };
 
 HookStack* installed_hook_stack = nullptr;
 
-HookStack& install_hooking_engine() {
-  using torch::autograd::Engine;
-  TORCH_CHECK(&Engine::get_default_engine() == &Engine::get_base_engine(),
-              "slimgrad: this process has an autograd engine of its own. Under Python, `import slimgrad` before "
-              "calling the C++ library.");
-  torch::autograd::set_default_engine_stub([]() -> Engine& { return HookingEngine::instance(); });
-  return HookingEngine::instance();
-}
+HookStack& hook_stack();
+
+// The parameters of `execute` are deduced, since they differ between PyTorch's versions.
+template <typename Execute = decltype(&Engine::execute)>
+class HookingEngine;
+
+template <typename... Parameters>
+class HookingEngine<torch::autograd::variable_list (Engine::*)(Parameters...)> final : public Engine {
+ public:
+  static Engine& instance() {
+    static auto* const engine = new HookingEngine;  // never destroyed: graphs may outlive static objects
+    return *engine;
+  }
+
+  torch::autograd::variable_list execute(Parameters... arguments) override { return inner_.execute(arguments...); }
+
+  std::unique_ptr<torch::autograd::AnomalyMetadata> make_anomaly_metadata() override {
+    return inner_.make_anomaly_metadata();
+  }
+
+  std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
+    if (auto stacked = inner_.get_default_saved_variable_hooks()) return stacked;
+    SavedTensorHook* const hook = native_hooks.empty() ? fallback_hook : native_hooks.back().get();
+    return hook == nullptr || !saved_tensor_hooks_allowed() ? nullptr : hook_stack().adapt(*hook);
+  }
+
+  static inline Engine* original = nullptr;
+
+ private:
+  Engine& inner_ = *original;
+};
 
 HookStack& hook_stack() {
-  if (installed_hook_stack != nullptr) return *installed_hook_stack;
-  static HookStack& native = install_hooking_engine();
-  return native;
+  static HookStack& stack = []() -> HookStack& {
+    Engine& original = Engine::get_default_engine();
+    TORCH_CHECK(installed_hook_stack != nullptr || &original == &Engine::get_base_engine(),
+                "slimgrad: this process has an autograd engine of its own. Under Python, `import slimgrad` before "
+                "calling the C++ library.");
+    HookingEngine<>::original = &original;
+    // Distributed autograd, for one, uses more of an engine than can be passed on, so ours answers only when needed.
+    torch::autograd::set_default_engine_stub([]() -> Engine& {
+      return fallback_hook == nullptr && native_hooks.empty() ? *HookingEngine<>::original
+                                                              : HookingEngine<>::instance();
+    });
+    return installed_hook_stack != nullptr ? *installed_hook_stack : *new NativeHookStack;
+  }();
+  return stack;
 }
 
 }  // namespace
@@ -85,6 +87,33 @@ SavedTensorHookGuard::SavedTensorHookGuard(std::shared_ptr<SavedTensorHook> hook
 
 SavedTensorHookGuard::~SavedTensorHookGuard() {
   hook_stack().pop();
+}
+
+FallbackHookGuard::FallbackHookGuard(SavedTensorHook* hook) : outer_(std::exchange(fallback_hook, hook)) {
+  hook_stack();
+}
+
+FallbackHookGuard::~FallbackHookGuard() {
+  fallback_hook = outer_;
+}
+
+struct NoHooksGuard::Suspended {
+  at::impl::SavedTensorDefaultHooksTLS pythons = at::SavedTensorDefaultHooks::get_tls_state();
+  std::vector<std::shared_ptr<SavedTensorHook>> ours = std::exchange(native_hooks, {});
+  FallbackHookGuard no_fallback{nullptr};
+};
+
+NoHooksGuard::NoHooksGuard() : suspended_(std::make_unique<Suspended>()) {
+  at::SavedTensorDefaultHooks::set_tls_state({});
+}
+
+NoHooksGuard::~NoHooksGuard() {
+  at::SavedTensorDefaultHooks::set_tls_state(suspended_->pythons);
+  native_hooks = std::move(suspended_->ours);
+}
+
+void pack_after_saving(AutogradSavedVariable& variable, SavedTensorHook& hook) {
+  variable.register_hooks(hook_stack().adapt(hook));
 }
 
 bool saved_tensor_hooks_allowed() {

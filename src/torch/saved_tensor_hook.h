@@ -5,6 +5,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <torch/csrc/autograd/saved_variable.h>
 
 #include <memory>
 
@@ -34,11 +35,56 @@ class SavedTensorHookGuard {
   SavedTensorHookGuard& operator=(const SavedTensorHookGuard&) = delete;
 };
 
+/// While it lives, `hook` packs what autograd saves on this thread wherever no other hook does. With null, nothing
+/// does. See Note [Two kinds of hook].
+class FallbackHookGuard {
+ public:
+  explicit FallbackHookGuard(SavedTensorHook* hook);
+  ~FallbackHookGuard();
+  FallbackHookGuard(const FallbackHookGuard&) = delete;
+  FallbackHookGuard& operator=(const FallbackHookGuard&) = delete;
+
+ private:
+  SavedTensorHook* outer_;
+};
+
+/// While it lives, this thread has no hooks of any kind.
+class NoHooksGuard {
+ public:
+  NoHooksGuard();
+  ~NoHooksGuard();
+  NoHooksGuard(const NoHooksGuard&) = delete;
+  NoHooksGuard& operator=(const NoHooksGuard&) = delete;
+
+ private:
+  struct Suspended;
+  std::unique_ptr<Suspended> suspended_;
+};
+
+using AutogradSavedVariable = torch::autograd::SavedVariable;
+
+/// Has `hook` pack a tensor that autograd has saved without one.
+void pack_after_saving(AutogradSavedVariable& variable, SavedTensorHook& hook);
+
 /// False under `torch.func` transforms, which forbid hooks.
 bool saved_tensor_hooks_allowed();
 
-/// Whether this thread has a hook, ours or someone else's.
+/// Whether this thread has a stacked hook, ours or someone else's.
 bool has_saved_tensor_hook();
+
+/// One of our hooks and what it makes of one tensor, in the form that autograd takes. Autograd packs at once.
+class AutogradHooks : public torch::autograd::SavedVariableHooks {
+ public:
+  explicit AutogradHooks(SavedTensorHook& hook) : hook_(&hook) {}
+  void call_pack_hook(const at::Tensor& tensor) override { saved_ = std::exchange(hook_, nullptr)->pack(tensor); }
+  at::Tensor call_unpack_hook() override { return saved_->unpack(); }
+
+ protected:
+  std::shared_ptr<SavedTensor> saved_;
+
+ private:
+  SavedTensorHook* hook_;
+};
 
 /// Where hooks wait for autograd to find them. Python has a stack of its own, which the bindings install.
 class HookStack {
@@ -46,6 +92,7 @@ class HookStack {
   virtual ~HookStack() = default;
   virtual void push(std::shared_ptr<SavedTensorHook> hook) = 0;
   virtual void pop() = 0;
+  virtual std::unique_ptr<AutogradHooks> adapt(SavedTensorHook& hook) = 0;
 };
 
 /// Must be called before the first hook is pushed. `stack` lives as long as the process.

@@ -22,4 +22,16 @@ struct Caller {
 
 Caller current_caller();
 
+/// Notices whether the program uses PyTorch on more than one thread, from its construction on.
+class ConcurrencyProbe {
+ public:
+  ConcurrencyProbe();
+
+  /// Whether two of the program's own threads have allocated CPU tensors since, or Python has other threads running.
+  [[nodiscard]] bool has_seen_other_threads() const;
+
+ private:
+  uint64_t thread_switches_;
+};
+
 }  // namespace slimgrad::detail

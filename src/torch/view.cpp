@@ -1,6 +1,7 @@
 #include "torch/view.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/core/impl/alloc_cpu.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "torch/kernel_state.h"
@@ -73,6 +74,12 @@ int64_t View::span_bytes() const {
 c10::Storage allocate_storage(int64_t bytes, c10::Device device) {
   const OwnOperatorsGuard own;
   return at::empty({bytes}, at::TensorOptions(at::kByte).device(device)).storage();
+}
+
+c10::Storage allocate_record_storage(int64_t bytes) {
+  void* const data = c10::alloc_cpu(bytes);
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes),
+          at::DataPtr(data, data, c10::free_cpu, at::kCPU)};
 }
 
 c10::Storage copy_storage(const c10::Storage& storage, int64_t begin, int64_t bytes) {

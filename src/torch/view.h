@@ -46,6 +46,14 @@ class View {
 
 c10::Storage allocate_storage(int64_t bytes, c10::Device device);
 
+/// Host memory from outside PyTorch's allocator, for the library's own records. No meter counts it.
+c10::Storage allocate_record_storage(int64_t bytes);
+
+/// The tensor that `tensor` is a view of, or else itself.
+inline at::Tensor base_of(const at::Tensor& tensor) {
+  return tensor.is_view() ? at::Tensor(tensor._base()) : tensor;
+}
+
 /// A copy of `bytes` bytes of `storage` from `begin` on, which only reads the original.
 c10::Storage copy_storage(const c10::Storage& storage, int64_t begin, int64_t bytes);
 
@@ -63,6 +71,17 @@ inline int64_t bytes_of(const at::Tensor& tensor) {
 /// Whether two plain tensors look at the same memory in the same way.
 inline bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
   return a.is_alias_of(b) && View(a) == View(b);
+}
+
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
+inline c10::StorageImpl* storage_of(const c10::Storage& storage) {
+  return storage.unsafeGetStorageImpl();
+}
+
+/// Also of a storage that has died, whose address the weak reference keeps from being reused.
+inline c10::StorageImpl* storage_of(const WeakStorage& storage) {
+  return storage._unsafe_get_target();
 }
 
 /// The identity of a tensor's memory. It is never the address of the data, which is reused.

@@ -1,7 +1,9 @@
 from typing_extensions import Self
 
 from . import checkpoint as checkpoint
+from . import custom_functions as custom_functions
 from . import functional as functional
+from . import interpreter as interpreter
 from . import modules as modules
 from . import profile as profile
 from . import scope as scope

@@ -92,8 +92,7 @@ const char* CheckedKernels::launch(Operation operation, const at::Tensor& x, con
 }
 
 void CheckedKernels::check() {
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  const c10::impl::ExcludeDispatchKeyGuard unseen(kInterceptKey);
+  const KernelGuard guard;
   try {
     if (!launcher_->may_wait()) {
       state_ = State::kUnchecked;

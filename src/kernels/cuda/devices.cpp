@@ -1,13 +1,13 @@
 #include "kernels/cuda/devices.h"
 
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/library.h>
 
 #include <map>
 #include <mutex>
 
 #include "kernels/cuda/launch.h"
+#include "torch/placement.h"
 
 namespace slimgrad::detail::cuda {
 namespace {
@@ -34,9 +34,7 @@ class GpuLauncher final : public Launcher {
   }
 
  private:
-  [[nodiscard]] void* stream() const {
-    return c10::impl::VirtualGuardImpl(device_.type()).getStream(device_).native_handle();
-  }
+  [[nodiscard]] void* stream() const { return current_stream(device_).native_handle(); }
 
   c10::Device device_;
 };

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "kernels/same_bits.h"
-#include "ops/substitutes.h"
+#include "rules/substitution.h"
 #include "torch/saved_tensor_hook.h"
 
 namespace slimgrad::detail {

@@ -1,4 +1,4 @@
-#include "tape/shortcuts.h"
+#include "rules/batch_norm_shortcut.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
@@ -34,7 +34,10 @@ bool evaluation_matches_training() {
 
 }  // namespace
 
-bool normalize_with_statistics(torch::jit::Stack& stack, const at::Tensor& mean, const at::Tensor& inverse_deviation) {
+bool normalize_with_statistics(torch::jit::Stack& stack, at::TensorList statistics) {
+  if (statistics.size() != 2) return false;
+  const at::Tensor& mean = statistics[0];
+  const at::Tensor& inverse_deviation = statistics[1];
   const auto tensor_at = [&](size_t index) { return stack[index].isTensor() ? stack[index].toTensor() : at::Tensor(); };
   const at::Tensor input = tensor_at(0);
   const bool is_dense = input.is_contiguous() || input.is_contiguous(at::MemoryFormat::ChannelsLast);

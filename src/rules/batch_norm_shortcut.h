@@ -1,4 +1,4 @@
-// Replays that skip work whose results are still at hand.
+// A replay of batch norm that skips the batch statistics, where those are still in memory.
 #pragma once
 
 #include <ATen/core/stack.h>
@@ -7,6 +7,6 @@ namespace slimgrad::detail {
 
 /// Replaces the arguments of `native_batch_norm` with its results, given the batch statistics that it returned before.
 /// It returns false, and changes nothing, where the bits might differ.
-bool normalize_with_statistics(torch::jit::Stack& stack, const at::Tensor& mean, const at::Tensor& inverse_deviation);
+bool normalize_with_statistics(torch::jit::Stack& stack, at::TensorList statistics);
 
 }  // namespace slimgrad::detail

@@ -4,7 +4,7 @@
 
 #include <ATen/core/ivalue.h>
 
-#include "tape/replay_list.h"
+#include "rules/op_rule.h"
 
 namespace slimgrad::detail {
 
@@ -13,7 +13,9 @@ struct Cost {
   bool compute_bound = false;
 };
 
-Cost cost_of(Work work, c10::ArrayRef<c10::IValue> arguments, c10::ArrayRef<c10::IValue> results);
+Cost cost_of(const OpRule& rule, Arguments arguments, c10::ArrayRef<c10::IValue> results);
+
+Cost product_cost(int64_t rows, int64_t inner, int64_t columns, int64_t element_bytes);
 
 /// Of an operator that only moves `bytes`.
 Cost traffic_cost(int64_t bytes);

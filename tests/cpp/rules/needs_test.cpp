@@ -1,6 +1,4 @@
 // Runs PyTorch's own backward on the worst stand-in that each rule allows.
-#include "ops/needs.h"
-
 #include <gtest/gtest.h>
 #include <torch/autograd.h>
 
@@ -12,6 +10,7 @@
 
 #include "kernels/bits.h"
 #include "kernels/same_bits.h"
+#include "rules/op_rule.h"
 #include "torch/intercept.h"
 #include "torch/saved_tensor_hook.h"
 
@@ -27,7 +26,7 @@ class StandInHook final : public SavedTensorHook {
       : op_(call.op), arguments_(call.arguments().vec()), replaced_(replaced) {}
 
   std::shared_ptr<SavedTensor> pack(const at::Tensor& tensor) override {
-    const Need need = need_of(op_, arguments_, tensor);
+    const Need need = rule_of(op_).need_of(arguments_, tensor);
     auto saved = std::make_shared<Held>();
     saved->data = tensor.tensor_data();
     if (need == Need::kShape) saved->data = Geometry::of(tensor).empty().fill_(std::nan(""));

@@ -15,6 +15,6 @@ ModulePath current_module_path();
 void set_module_finder(ModulePath (*finder)());
 
 /// "convolution in layer1.0.conv3"
-std::string name_in_module(std::string_view name, const ModulePath& place);
+std::string name_in_module(std::string_view name, const ModulePath& path);
 
 }  // namespace slimgrad::detail

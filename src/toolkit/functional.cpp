@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "ops/substitutes.h"
+#include "rules/substitution.h"
 
 namespace slimgrad::nn::functional {
 namespace {

@@ -1,0 +1,6 @@
+from types import ModuleType
+
+from torch import Tensor
+
+def make_apply(original: object, facts: ModuleType, /) -> object: ...
+def offer_checkpoint_input(tensor: Tensor, saved: object, /) -> None: ...

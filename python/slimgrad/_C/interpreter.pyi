@@ -1,0 +1,3 @@
+from types import ModuleType
+
+def answer_from(answers: ModuleType, /) -> None: ...

@@ -1,0 +1,28 @@
+"""What the library asks about Python's objects while it records. See src/torch/interpreter.h."""
+
+import sys
+import threading
+
+import torch
+from torch import nn
+from torch._library import simple_registry
+
+from ._names import module_being_called
+
+
+def is_parameter(tensor: torch.Tensor) -> bool:
+    """Whether it is a view of a parameter, or shares the memory of one that the running module has, as `.data` does."""
+    with torch._C.DisableTorchFunction():
+        if isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter):
+            return True
+        module = module_being_called(sys._getframe())
+        parameters = () if module is None else module._parameters.values()
+        return any(parameter is not None and torch._C._is_alias_of(parameter, tensor) for parameter in parameters)
+
+
+def has_effect(operator_name: str) -> bool:
+    return simple_registry.singleton.find(operator_name).effect.effect is not None
+
+
+def has_other_threads() -> bool:
+    return sum(not thread.daemon for thread in threading.enumerate()) > 1

@@ -1,0 +1,57 @@
+// Gathering, scattering, sorting and scans.
+#include <ATen/ops/_unique.h>
+
+#include "rules/tables.h"
+#include "torch/kernel_state.h"
+#include "torch/stack.h"
+
+namespace slimgrad::detail {
+namespace {
+
+constexpr std::string_view kRaces = "its indices may repeat, and then threads race even in plain PyTorch";
+
+// Negative indices wrap around, so they could repeat a position without repeating a number.
+bool are_distinct(const at::Tensor& indices) {
+  if (indices.scalar_type() == at::kBool || indices.numel() <= 1) return true;
+  const OwnOperatorsGuard own;
+  const at::Tensor distinct = std::get<0>(at::_unique(indices));
+  return distinct.numel() == indices.numel() && distinct[0].item<int64_t>() >= 0;
+}
+
+/// For an operator that writes at the positions which argument `kIndex` holds. With several index tensors, the
+/// positions are distinct if they all have one shape and one of them has no repeats.
+template <size_t kIndex>
+std::string_view unless_indices_repeat(Arguments arguments, c10::Device /*device*/) {
+  c10::SmallVector<at::Tensor, 2> indices;
+  for_each_tensor(arguments[kIndex], [&](const at::Tensor& index) { indices.push_back(index); });
+  const auto has_one_shape = [&](const at::Tensor& index) { return index.sizes() == indices[0].sizes(); };
+  return std::ranges::all_of(indices, has_one_shape) && std::ranges::any_of(indices, are_distinct) ? "" : kRaces;
+}
+
+}  // namespace
+
+std::span<const OpRow> indexing_rows() {
+  using enum Devices;
+  static constexpr OpRow kRows[] = {
+      {"embedding", {.repeats_on = kAll, .work = Work::kWindow, .weight = 0}},
+      {"embedding_dense_backward", {.result_size = ResultSize::kEmbeddingTable}},
+      {"gather",
+       {.repeats_on = kAll, .work = Work::kWindow, .need = shape_of_input, .result_size = ResultSize::kLikeIndex}},
+      {"take", {.need = shape_of_input, .result_size = ResultSize::kLikeIndex}},
+      {"masked_select", {.need = shape_of_input}},
+      {"index", {.repeats_on = kAll, .work = Work::kWindow, .result_size = ResultSize::kIndexed}},
+      {"index_select", {.repeats_on = kAll, .work = Work::kWindow, .result_size = ResultSize::kSelectedSlices}},
+      {"sort topk", {kAll, Work::kSorting}},
+      // On the CPU one thread takes each line. An accelerator sums in whichever order its threads arrive.
+      {"cumsum index_add index_add_ scatter scatter_ scatter_add scatter_add_", {kCpu, Work::kWindow}},
+      {"index_put index_put_", {kCpu, Work::kWindow, unless_indices_repeat<1>}},
+      {"_index_put_impl_ _unsafe_index_put put put_", {.exception = unless_indices_repeat<1>}},
+      {"index_copy index_copy_", {kCpu, Work::kWindow, unless_indices_repeat<2>}},
+      {"_unsafe_masked_index_put_accumulate", {kNone}},
+      // Which of the results after the first are filled depends on the mode.
+      {"_embedding_bag _embedding_bag_forward_only", {.weight = 0, .undefined_results = 0b1110}},
+  };
+  return kRows;
+}
+
+}  // namespace slimgrad::detail

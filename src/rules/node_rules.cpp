@@ -1,0 +1,98 @@
+#include "rules/node_rules.h"
+
+#include <ATen/Parallel.h>
+#include <c10/util/StringUtil.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "torch/graph.h"
+
+namespace slimgrad::detail {
+namespace {
+
+using enum NodeRule::Result;
+
+struct NodeRow {
+  std::string_view names;  // without "Backward" and the overload's number
+  NodeRule rule;
+};
+
+constexpr NodeRow kNodeRows[] = {
+    {"Add Alias Clone Squeeze Unsqueeze Expand", {kSame}},
+    {"View UnsafeView ReshapeAlias", {kReshaped}},
+    {"T Transpose Permute", {kPermuted}},
+    {"Cat Stack Sum", {kPart}},
+    {"Mul", {kBroadcast}},
+    {"Mm Addmm Bmm Relu Tanh Sigmoid Gelu Silu Exp Neg Sub Mean Softmax SafeSoftmax LogSoftmax NllLoss NativeLayerNorm "
+     "NativeGroupNorm ToCopy Slice Select Split SplitWithSizes Unbind Embedding Hardtanh Hardswish Hardsigmoid "
+     "LeakyRelu Elu Softplus Mish AvgPool2D AdaptiveAvgPool2D MaxPool2DWithIndices MseLoss SlimDropout SlimMaxPool "
+     "SlimRelu SlimCrossEntropy",
+     {kNew}},
+    {"Convolution SlimConvolution", {kConvolved}},
+    {"NativeBatchNorm SlimBatchNorm Sin Cos Sqrt MaskedFill Where", {kNew, 1, 0}},
+    {"ScaledDotProductFlashAttentionForCpu", {kNew, 1, 0, 2}},  // each thread has two blocks of scores, not one
+    {"LinalgMatrixExp", {kNew, 4, 0, 4}},                       // forward again, on matrices of twice the side
+    {"MkldnnRnnLayer", {kNew, 4, 2}},
+};
+
+/// An x86 processor without AVX-512, for which oneDNN has other kernels.
+bool has_narrow_vectors() {
+#ifdef __x86_64__
+  return !__builtin_cpu_supports("avx512bw");
+#else
+  return false;
+#endif
+}
+
+/// What oneDNN adds to a gradient by rounding its channels up to a vector's width.
+int64_t padding_bytes(const GradientShape& gradient) {
+  if (gradient.bytes == 0 || !gradient.is_cpu || gradient.sizes.size() < 2) return 0;
+  const int64_t lanes = has_narrow_vectors() ? 8 : 16;
+  const int64_t channels = gradient.sizes[1];
+  return gradient.bytes / channels * ((lanes - channels % lanes) % lanes);
+}
+
+/// A grouped kernel that is wider than its image makes oneDNN pad each group's weights to a block of 16 by 16, or with
+/// narrow vectors, give each thread four copies of them.
+int64_t fallback_bytes(const GradientShape& result, const GradientShape& weight) {
+  if (result.bytes == 0 || weight.bytes == 0 || !result.is_cpu) return 0;
+  const int64_t copies = has_narrow_vectors() ? int64_t{4} * at::get_num_threads() : 256;
+  return weight.sizes[1] == 1 && weight.sizes.back() > result.sizes.back() ? copies * weight.bytes : 0;
+}
+
+/// With a stride, oneDNN spreads the input's gradient out from a copy of its own, unless the kernel is depthwise.
+bool scatters_gradient(const GradientShape& result, const GradientShape& input, const GradientShape& weight) {
+  if (input.bytes == 0 || result.bytes == 0) return true;
+  return (weight.bytes == 0 || weight.sizes[1] != 1) && input.sizes.back() != result.sizes.back();
+}
+
+}  // namespace
+
+NodeRule rule_of(const GraphNode& node, bool cautious) {
+  static const auto* const rules = [] {
+    auto* table = new std::unordered_map<std::string_view, NodeRule>;
+    for (const NodeRow& row : kNodeRows) {
+      for (const std::string_view name : c10::split(row.names, ' ')) table->emplace(name, row.rule);
+    }
+    return table;
+  }();
+  if (const auto found = rules->find(kind_of(node)); found != rules->end()) return found->second;
+  return cautious ? NodeRule{kNew, 3, 3, 2} : NodeRule{kNew, 1, 1};
+}
+
+int64_t convolution_backward_bytes(const GraphNode& node, int64_t incoming_bytes, int64_t new_bytes,
+                                   int64_t forward_workspace_bytes, bool cautious) {
+  const GradientShape result = incoming_gradient(node, 0);
+  const GradientShape input = outgoing_gradient(node, 0);
+  const GradientShape weight = outgoing_gradient(node, 1);
+  // The input is reordered even if it gets no gradient, and then forward's workspace tells its size.
+  const int64_t input_bytes = (input.bytes > 0 ? padding_bytes(input) : forward_workspace_bytes) + new_bytes;
+  const int64_t scattered_bytes = cautious || scatters_gradient(result, input, weight) ? new_bytes : 0;
+  const int64_t reordered_bytes = input_bytes + std::max(incoming_bytes + padding_bytes(result), scattered_bytes);
+  // With narrow vectors the fallback reorders nothing.
+  return has_narrow_vectors() ? std::max(reordered_bytes, fallback_bytes(result, weight))
+                              : reordered_bytes + fallback_bytes(result, weight);
+}
+
+}  // namespace slimgrad::detail

@@ -1,0 +1,33 @@
+// What the formulas of autograd's nodes do with memory. The estimate of a first backward is made from it.
+#pragma once
+
+#include "torch/node.h"
+
+namespace slimgrad::detail {
+
+struct NodeRule {
+  enum class Result {
+    kNew,
+    kBroadcast,  ///< New, and a broadcast factor's gradient has the full size before it is summed.
+    kConvolved,  ///< New, by way of layouts that are oneDNN's own.
+    kSame,       ///< It passes its gradient on.
+    kReshaped,   ///< Likewise, but it copies a gradient that isn't contiguous.
+    kPermuted,
+    kPart,  ///< Views of parts of its gradient, or a view that expands it.
+  };
+
+  Result result = Result::kNew;
+  /// Its temporaries, as multiples of the gradients that come in, of those that go out, and of forward's workspace.
+  int incoming = 0;
+  int outgoing = 0;
+  int workspaces = 0;
+};
+
+/// If `cautious`, a node without a row is assumed to take more.
+NodeRule rule_of(const GraphNode& node, bool cautious);
+
+/// The temporaries of a convolution's backward, which makes `new_bytes` of gradients from `incoming_bytes`.
+int64_t convolution_backward_bytes(const GraphNode& node, int64_t incoming_bytes, int64_t new_bytes,
+                                   int64_t forward_workspace_bytes, bool cautious);
+
+}  // namespace slimgrad::detail

@@ -1,0 +1,32 @@
+// What only Python can tell. The bindings install the answers, and a C++ program has none.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+
+namespace slimgrad::detail {
+
+/// Any thread may call it. Each call takes Python's lock.
+class Interpreter {
+ public:
+  virtual ~Interpreter() = default;
+
+  /// Whether `tensor` looks at the memory of an `nn.Parameter`, frozen or not.
+  [[nodiscard]] virtual bool is_parameter(const at::Tensor& tensor) const = 0;
+
+  /// Whether the program has put something on the tensor's Python object, which a saved-tensor hook would lose: a
+  /// subclass or an attribute.
+  [[nodiscard]] virtual bool has_own_object(const at::Tensor& tensor) const = 0;
+
+  /// Whether an ordered effect has been registered for an extension's operator.
+  [[nodiscard]] virtual bool has_effect(const std::string& operator_name) const = 0;
+
+  /// Whether the program has started threads, other than daemons such as a progress bar's.
+  [[nodiscard]] virtual bool has_other_threads() const = 0;
+
+  /// Null without Python. It lives as long as the process.
+  static const Interpreter*& installed();
+};
+
+}  // namespace slimgrad::detail
