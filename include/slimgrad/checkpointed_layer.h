@@ -74,11 +74,11 @@ class CheckpointedLayerImpl : public torch::nn::Module {
  public:
   CheckpointedLayerImpl(LayerFunction forward_fn, int64_t layer_idx, CheckpointConfig config = {});
 
-  /// Takes part in autograd like any layer. The layer holds the result's graph until a backward or the next forward.
+  /// Takes part in autograd like any layer. The layer holds the input until a backward or the next forward.
   at::Tensor forward(const at::Tensor& input);
 
   /// Differentiates the last forward by hand, and uses it up: returns the gradient of its input (undefined for an
-  /// integer one), and accumulates those of the parameters.
+  /// integer one), and accumulates those of the parameters. If the output has been dropped, the layer runs again.
   at::Tensor backward(const at::Tensor& grad_output) { return state_.backward(grad_output); }
 
   /// Lets go of the last forward.

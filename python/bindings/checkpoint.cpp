@@ -11,6 +11,8 @@
 #include <vector>
 
 #include "bindings.h"
+#include "checkpoint/watcher.h"
+#include "saved_parameters.h"
 
 namespace slimgrad::python {
 namespace {
@@ -104,11 +106,15 @@ void bind_checkpoint(py::module_& parent) {
   bind_checkpoint_stats(module);
 
   module.def("is_recomputing", &is_recomputing);
+  module.def("should_unset_new_buffers", &detail::should_unset_new_buffers);
   module.def("segment_bounds", &detail::segment_bounds);
   module.def("check_layer_index", &detail::check_layer_index);
-  module.def("run", [](const std::vector<at::Tensor>& inputs, const py::object& first, py::object again) {
+  module.def("run", [](const std::vector<at::Tensor>& inputs, const py::object& first, py::object again,
+                       const py::object& tensors_in) {
+    const detail::GraphMark mark;
     py::object result;
     detail::run_checkpointed(inputs, [&] { result = first(); }, GraphCallback(std::move(again)));
+    keep_saved_parameters(tensors_in(result).cast<std::vector<at::Tensor>>(), mark);
     return result;
   });
 
@@ -121,7 +127,10 @@ void bind_checkpoint(py::module_& parent) {
       .def("forward",
            [](LayerState& state, py::object function, const at::Tensor& input, int64_t layer_idx,
               const CheckpointConfig& config) {
-             return state.forward(GraphCallback(std::move(function)), input, layer_idx, config);
+             const detail::GraphMark mark;
+             at::Tensor output = state.forward(GraphCallback(std::move(function)), input, layer_idx, config);
+             keep_saved_parameters({output}, mark);
+             return output;
            })
       .def("backward", torch::wrap_pybind_function_no_gil([](LayerState& state, const at::Tensor& grad_output) {
              return state.backward(grad_output);

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings.h"
+#include "saved_parameters.h"
 #include "torch/saved_tensor_hook.h"
 
 namespace slimgrad::python {
@@ -79,6 +80,14 @@ class PythonHookStack final : public detail::HookStack {
 };
 
 }  // namespace
+
+const detail::SavedTensor* saved_tensor_in(const detail::AutogradSavedVariable& variable) {
+  const auto hook_and_data = variable.retrieve_unpack_hook_data();
+  if (!hook_and_data) return nullptr;
+  PyObject* const hook = hook_and_data->first.ptr(getPyInterpreter());
+  if (PyCFunction_Check(hook) == 0 || PyCFunction_GetFunction(hook) != unpack_saved_tensor) return nullptr;
+  return capsule_content<detail::SavedTensor>(hook_and_data->second.ptr(getPyInterpreter())).get();
+}
 
 void install_hook_stack() {
   at::SavedTensorDefaultHooks::lazy_initialize();

@@ -36,7 +36,7 @@ class CheckpointedLayer(nn.Module):
 
     @uncompiled
     def forward(self, input: Tensor) -> Tensor:
-        """Takes part in autograd like any layer. The result's graph is held until a backward or the next forward."""
+        """Takes part in autograd like any layer. The input is held until a backward or the next forward."""
         _check_tensor("forward", "input", input)
         return self._state.forward(Rerunnable(self.forward_fn), input, self.layer_idx, self.config)
 

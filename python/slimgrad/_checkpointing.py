@@ -13,7 +13,7 @@ from torch import Tensor
 from . import _C
 from ._checks import check_integer, checked_layers
 from ._containers import map_tensors
-from ._rerun import Rerunnable, put_tensors, take_tensors, uncompiled
+from ._rerun import Rerunnable, put_tensors, take_tensors, tensors_in, uncompiled
 
 _Result = TypeVar("_Result")
 
@@ -115,19 +115,19 @@ def _run(function: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[s
         stored_args, stored_kwargs = put_tensors(skeleton, tensors)
         call(*stored_args, **stored_kwargs)
 
-    return _C.checkpoint.run(inputs, lambda: call(*args, **kwargs), again)
+    return _C.checkpoint.run(inputs, lambda: call(*args, **kwargs), again, tensors_in)
 
 
 @uncompiled
 def _run_fenced(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for name, value in kwargs.items():
-        if any(tensor.requires_grad for tensor in take_tensors(value)[1]):
+        if any(tensor.requires_grad for tensor in tensors_in(value)):
             raise ValueError(
                 f"slimgrad.checkpoint: the keyword argument {name!r} needs a gradient, which reentrant=True gives only "
                 "to positional arguments. Pass it by position, detach it, or use reentrant=False."
             )
-    fence = _C.checkpoint.GradientFence(take_tensors(args)[1])
+    fence = _C.checkpoint.GradientFence(tensors_in(args))
     result = _run(function, args, kwargs)
-    outputs = take_tensors(result)[1]
+    outputs = tensors_in(result)
     fenced = {id(old): new for old, new in zip(outputs, fence.close(outputs), strict=True)}
     return map_tensors(lambda output: fenced.get(id(output), output), result)

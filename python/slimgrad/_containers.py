@@ -1,5 +1,6 @@
 """Rebuilding a batch around new tensors. PyTorch's pytrees don't look inside dataclasses or most subclasses."""
 
+import contextlib
 import copy
 import dataclasses
 from collections import UserDict, UserList, deque
@@ -69,13 +70,31 @@ def _map_values(function: Callable[[Any], Any], data: Mapping[Any, Any]) -> Any:
     new = {key: function(value) for key, value in old.items()}
     if _all_same(old.values(), new.values()):
         return data
-    if not is_dictionary(data):  # a shallow copy of any other mapping may share its entries with the original
-        return type(data)(new)  # type: ignore[call-arg]
+    if not is_dictionary(data):
+        return _rebuild_mapping(data, old, new)
     result = copy.copy(data)
     assert isinstance(result, MutableMapping)
     for key, value in new.items():
         result[key] = value
     return result
+
+
+def _rebuild_mapping(data: Mapping[Any, Any], old: dict[Any, Any], new: dict[Any, Any]) -> Any:
+    """A mapping's constructor may take anything, so this first tries a copy whose attributes hold the new values."""
+    replacements = {id(old[key]): new[key] for key in old}
+
+    def substitute(value: Any) -> Any:
+        if id(value) in replacements:
+            return replacements[id(value)]
+        return map_children(substitute, value) if isinstance(value, (dict, list, tuple)) else value
+
+    if hasattr(data, "__dict__"):
+        result = object.__new__(type(data))
+        vars(result).update({name: substitute(value) for name, value in vars(data).items()})
+        with contextlib.suppress(AttributeError):  # a part of it may be in slots
+            if all(result[key] is replacements[id(old[key])] for key in old):
+                return result
+    return type(data)(new)  # type: ignore[call-arg]
 
 
 def _map_items(function: Callable[[Any], Any], data: Any) -> Any:
@@ -87,7 +106,13 @@ def _map_items(function: Callable[[Any], Any], data: Any) -> Any:
         result.clear()
         result.extend(items)
         return result
-    return data._make(items) if hasattr(data, "_make") else type(data)(items)
+    if isinstance(data, tuple) and not hasattr(data, "n_fields"):  # a structseq, such as `torch.max` returns, has that
+        rebuilt = tuple.__new__(type(data), items)  # a subclass's constructor may take anything
+        if hasattr(data, "__dict__"):
+            replacements = {id(old): new for old, new in zip(data, items, strict=True)}
+            vars(rebuilt).update({name: replacements.get(id(value), value) for name, value in vars(data).items()})
+        return rebuilt
+    return type(data)(items)
 
 
 def _map_attributes(function: Callable[[Any], Any], data: Any, names: list[str]) -> Any:

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
+from . import _C
 from ._containers import map_children
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_Buffers = dict[tuple[int, str], tuple[nn.Module, Tensor | None]]  # by the module's id: a module needn't be hashable
+_Buffers = dict[tuple[int, str], tuple[nn.Module, Any]]  # by the module's id: a module needn't be hashable
+_MISSING = object()  # stands for a buffer that isn't registered
 
 
 def uncompiled(function: _Function) -> _Function:
@@ -29,29 +31,49 @@ class _TensorSlot:
 
 
 def take_tensors(data: Any) -> tuple[Any, list[Tensor]]:
-    """A snapshot of `data` with a mark in place of each tensor, and the tensors."""
+    """A snapshot of `data` with a `_TensorSlot` in place of each tensor, and the tensors."""
     tensors: list[Tensor] = []
 
     def take(tensor: Tensor) -> _TensorSlot:
         tensors.append(tensor)
         return _TensorSlot(len(tensors) - 1)
 
-    return _snapshot(data, Tensor, take, ()), tensors
+    return _snapshot(data, Tensor, take, {}), tensors
+
+
+def tensors_in(data: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    _snapshot(data, Tensor, note, {})
+    return tensors
 
 
 def put_tensors(skeleton: Any, tensors: list[Tensor]) -> Any:
     """The reverse of `take_tensors`. The skeleton can be used again."""
-    return _snapshot(skeleton, _TensorSlot, lambda place: tensors[place.index], ())
+    return _snapshot(skeleton, _TensorSlot, lambda slot: tensors[slot.index], {})
 
 
-def _snapshot(data: Any, kind: type, replace: Callable[[Any], Any], parents: tuple[int, ...]) -> Any:
+def _snapshot(data: Any, kind: type, replace: Callable[[Any], Any], done: dict[int, tuple[Any, Any]]) -> Any:
+    """`done` maps the id of each container met to itself and its copy, so that one that occurs twice stays one."""
     if isinstance(data, kind):
         return replace(data)
-    if isinstance(data, (int, float, str, nn.Module, type(None))) or id(data) in parents:
+    if isinstance(data, (int, float, str, nn.Module, type(None))):
         return data
-    result = map_children(lambda child: _snapshot(child, kind, replace, (*parents, id(data))), data)
-    # A cache that is empty now won't be by the second run.
-    return copy.copy(data) if result is data and type(data) in (list, dict, set, deque) else result
+    if id(data) not in done:
+        done[id(data)] = data, data  # for a container that holds itself
+        try:
+            result = map_children(lambda child: _snapshot(child, kind, replace, done), data)
+        except Exception:
+            if kind is not Tensor:
+                raise
+            result = data  # it can't be rebuilt, so the second run gets it as it is, like any other object
+        # A cache that is empty now won't be by the second run.
+        done[id(data)] = data, copy.copy(data) if result is data and type(data) in (list, dict, set, deque) else result
+    return done[id(data)][1]
 
 
 class _Listeners(threading.local):
@@ -62,9 +84,9 @@ _listeners = _Listeners()
 
 
 def _note_assignment(module: nn.Module, name: str, _buffer: Tensor | None) -> None:
-    if not torch.compiler.is_compiling() and name in module._buffers:
+    if not torch.compiler.is_compiling():
         for buffers in _listeners.runs:
-            buffers.setdefault((id(module), name), (module, module._buffers[name]))
+            buffers.setdefault((id(module), name), (module, module._buffers.get(name, _MISSING)))
 
 
 @functools.cache
@@ -86,24 +108,38 @@ class Rerunnable:
         _listen_for_assignments()
         outer = _listeners.runs
         present: _Buffers = {}
+        unsets = self._replaced is not None and _C.checkpoint.should_unset_new_buffers()
         try:
             if self._replaced is None:
                 self._replaced = {}
                 _listeners.runs = (*outer, self._replaced)
             else:
                 _listeners.runs = (present,)
-                _rewind_buffers(self._replaced, present)
+                _rewind_buffers(self._replaced, present, unsets)
             return self._function(*args, **kwargs)
+        except Exception:
+            # A module may remember elsewhere that it has set its buffer, and fail without it. The caller finds that
+            # this run has recomputed too little, and says so.
+            if not unsets:
+                raise
+            return args[0] if args else None
         finally:
             _listeners.runs = outer
             for (_, name), (module, buffer) in present.items():
-                module._buffers[name] = buffer
+                _set_buffer(module, name, buffer)
 
 
-def _rewind_buffers(past: _Buffers, present: _Buffers) -> None:
+def _set_buffer(module: nn.Module, name: str, buffer: Any) -> None:
+    if buffer is _MISSING:
+        module._buffers.pop(name, None)
+    else:
+        module._buffers[name] = buffer
+
+
+def _rewind_buffers(past: _Buffers, present: _Buffers, unsets_new: bool) -> None:
     for (identity, name), (module, old) in past.items():
-        new = module._buffers.get(name)
-        # A table that was built or has grown stays: the attribute that remembers its size won't be rewound.
-        if old is not None and new is not None and old.shape == new.shape:
+        new = module._buffers.get(name, _MISSING)
+        # At first, a table that was built or has grown stays, since an attribute that remembers its size isn't rewound.
+        if unsets_new or (isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape == new.shape):
             present[identity, name] = module, new
-            module._buffers[name] = old
+            _set_buffer(module, name, old)

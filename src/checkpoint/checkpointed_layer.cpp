@@ -1,34 +1,36 @@
+// Note [Backward by hand]
+// `backward(grad_output)` may come after the program has dropped the layer's output. Holding the graph for that case
+// would also hold the graph of everything before the layer, with all its saved tensors, after any forward that has no
+// backward. So a layer refers to its graph weakly, and holds only its input and what a second run needs. If the graph
+// has gone, `backward` runs the layer again to build another, and checks that the output is the same.
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/Exception.h>
 #include <c10/util/ScopeExit.h>
 #include <slimgrad/checkpointed_layer.h>
-#include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <mutex>
+#include <optional>
 #include <ostream>
 #include <string>
 #include <utility>
 
 #include "checkpoint/region.h"
+#include "torch/autograd_state.h"
 #include "torch/forward_state.h"
 #include "torch/graph.h"
 
 namespace slimgrad {
 namespace detail {
 
-/// What a backward by hand needs of a forward.
-struct PendingForward {
+namespace {
+
+/// The part of autograd's graph that lies between a layer's input and its output.
+struct LayerGraph {
   GraphMark mark;
   GraphEdge input;
   GraphEdge output;
-  NodePtr<GradientSink> sink;  // null if the input can have no gradient
-  at::DimVector input_sizes;
-  at::DimVector output_sizes;
-  at::TensorOptions input_options;
-  bool wrote_to_view = false;
 
   [[nodiscard]] std::vector<GraphNode*> nodes() const {
     return nodes_behind(output,
@@ -44,32 +46,56 @@ struct PendingForward {
            });
   }
 
-  // Runs autograd from the output, with the edges into the input led to the sink.
-  [[nodiscard]] at::Tensor backward(const at::Tensor& grad_output) const {
+  /// Runs autograd from the output, with the edges into the input led to `sink`.
+  void backward(const at::Tensor& grad_output, const NodePtr<GradientSink>& sink) const {
     const GraphEdge to_sink(sink, 0);
     std::vector<std::pair<GraphNode*, size_t>> redirected;
     const auto restore = c10::make_scope_exit([&] {
       for (const auto& [node, index] : redirected) redirect(*node, index, input);
     });
     for (GraphNode* node : nodes()) {
-      for (size_t i = 0; sink && i < node->num_outputs(); ++i) {
+      for (size_t i = 0; sink && input.is_valid() && i < node->num_outputs(); ++i) {
         if (node->next_edge(i) != input) continue;
         redirect(*node, i, to_sink);
         redirected.emplace_back(node, i);
       }
     }
-    if (output.is_valid()) {
-      torch::autograd::Engine::get_default_engine().execute({output == input ? to_sink : output}, {grad_output},
-                                                            /*keep_graph=*/false, /*create_graph=*/false,
-                                                            /*accumulate_grad=*/true);
-    }
-    if (!sink) return {};
-    at::Tensor gradient = sink->take_gradient();
-    return gradient.defined() ? gradient : at::zeros(input_sizes, input_options);
+    if (output.is_valid()) run_backward(output == input ? to_sink : output, grad_output);
   }
 };
 
-namespace {
+/// An edge that doesn't keep its node alive.
+class WeakEdge {
+ public:
+  WeakEdge() = default;
+  explicit WeakEdge(const GraphEdge& edge) : index_(edge.input_nr) {
+    if (edge.is_valid()) node_.emplace(edge.function);
+  }
+
+  [[nodiscard]] bool was_valid() const { return node_.has_value(); }
+  [[nodiscard]] GraphEdge lock() const { return node_ ? GraphEdge(node_->lock(), index_) : GraphEdge(); }
+
+ private:
+  std::optional<WeakNodePtr> node_;
+  uint32_t index_ = 0;
+};
+
+/// Lives as long as the node of a layer's output. Afterwards, nothing needs the graph that computed the input.
+class DetachInputsWithGraph {
+ public:
+  explicit DetachInputsWithGraph(const std::shared_ptr<Region>& region) : region_(region) {}
+  ~DetachInputsWithGraph() {
+    try {
+      if (const auto region = region_.lock()) region->detach_inputs();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the input then only keeps its history
+    }
+  }
+  DetachInputsWithGraph(const DetachInputsWithGraph&) = delete;
+  DetachInputsWithGraph& operator=(const DetachInputsWithGraph&) = delete;
+
+ private:
+  std::weak_ptr<Region> region_;
+};
 
 // A selected layer holds a checkpoint and recomputes it even if it saves nothing, so that its statistics don't depend
 // on which operators it happens to use.
@@ -77,14 +103,54 @@ void hold_until_backward(std::shared_ptr<Region> region, GraphNode& output) {
   after_node(output, [region = std::move(region)](at::TensorList, at::TensorList) mutable {
     if (!region) return;
     region->recompute();
-    if (!torch::autograd::get_current_graph_task_keep_graph()) region.reset();
+    if (!backward_keeps_graph()) region.reset();
   });
 }
 
 }  // namespace
 
+/// What a backward by hand needs of a forward. See Note [Backward by hand].
+struct PendingForward {
+  LayerFunction function;
+  std::shared_ptr<Region> region;  // null where the forward can't run again
+  std::optional<Checksum> output_checksum;
+  GraphMark mark;
+  WeakEdge input;
+  WeakEdge output;
+  NodePtr<GradientSink> sink;  // null if the input can have no gradient
+  at::DimVector input_sizes;
+  at::DimVector output_sizes;
+  at::TensorOptions input_options;
+  bool wrote_to_view = false;
+
+  [[nodiscard]] LayerGraph rebuild_graph() const {
+    TORCH_CHECK(region,
+                "slimgrad.CheckpointedLayer.backward: the last forward's graph went with its output, and a forward "
+                "under saved-tensor hooks or with dual tensors can't be run again. Keep the output until backward.");
+    LayerGraph graph;
+    at::Tensor result;
+    region->run_again([&](const std::vector<at::Tensor>& inputs) {
+      graph.input = gradient_edge_of(inputs[0]);
+      result = function(inputs[0]);
+      graph.output = gradient_edge_of(result);
+    });
+    TORCH_CHECK(result.defined() && checksum_of_elements(result) == output_checksum,
+                "slimgrad.CheckpointedLayer.backward: the last forward's graph went with its output, and running the "
+                "layer again gave another result. Leave the layer unchanged until backward, or keep the output.");
+    return graph;
+  }
+
+  [[nodiscard]] at::Tensor backward(const at::Tensor& grad_output) const {
+    const LayerGraph first{mark, input.lock(), output.lock()};
+    (output.was_valid() && !first.output.is_valid() ? rebuild_graph() : first).backward(grad_output, sink);
+    if (!sink) return {};
+    at::Tensor gradient = sink->take_gradient();
+    return gradient.defined() ? gradient : at::zeros(input_sizes, input_options);
+  }
+};
+
 struct LayerState::Shared {
-  // The old one is destroyed by the caller, outside the lock: that may take Python's.
+  // The caller destroys the old forward, outside the lock, since that may take the GIL.
   std::shared_ptr<PendingForward> exchange(std::shared_ptr<PendingForward> forward) {
     const std::scoped_lock lock(mutex);
     return std::exchange(pending, std::move(forward));
@@ -115,8 +181,9 @@ at::Tensor LayerState::forward(const LayerFunction& function, const at::Tensor& 
                          !input.is_inference() && !has_dual_level();
   const at::Tensor x = stands_in ? input.detach() : input;
   if (stands_in) attach_sink(x);
-  const auto pending = std::make_shared<PendingForward>();
-  pending->input = gradient_edge_of(x);
+  LayerGraph graph{.input = gradient_edge_of(x)};
+  const auto pending = std::make_shared<PendingForward>(PendingForward{.function = function, .mark = graph.mark});
+  pending->input = WeakEdge(graph.input);
   if (x.requires_grad()) pending->sink = make_node<GradientSink>(x, /*keeps_gradient=*/true);
   if (!x.is_nested()) pending->input_sizes = x.sizes();
   pending->input_options = x.options();
@@ -124,31 +191,39 @@ at::Tensor LayerState::forward(const LayerFunction& function, const at::Tensor& 
 
   at::Tensor output;
   const auto first = [&] { output = function(x); };
-  std::shared_ptr<Region> region;
-  if (selected) {
-    region = Region::run(x, first, [function](const std::vector<at::Tensor>& inputs) { function(inputs[0]); },
-                         {.cpu_offload = config.cpu_offload, .counters = is_repeat ? nullptr : shared_->counters});
+  // Under someone's hooks, storing the input of an unselected layer would be one more tensor for them to pack.
+  if (selected || !has_saved_tensor_hook()) {
+    const RegionOptions options{.cpu_offload = selected && config.cpu_offload,
+                                .keeps_saved = !selected,
+                                .counters = selected && !is_repeat ? shared_->counters : nullptr};
+    const auto again = [function](const std::vector<at::Tensor>& inputs) { function(inputs[0]); };
+    pending->region = Region::run(x, first, again, options);
   } else {
     first();
   }
   TORCH_CHECK_VALUE(output.defined(), "slimgrad.CheckpointedLayer.forward: the function of layer ", layer_idx,
                     " returned an undefined tensor. Return one tensor.");
-  pending->output = gradient_edge_of(output);
+  graph.output = gradient_edge_of(output);
+  pending->output = WeakEdge(graph.output);
   if (!output.is_nested()) pending->output_sizes = output.sizes();
   pending->wrote_to_view = x.requires_grad() && x.is_view() && !version.passes();
 
   if (!is_repeat) {
+    const std::shared_ptr<Region>& region = pending->region;
+    if (region) pending->output_checksum = checksum_of_elements(output);
     shared_->exchange(pending);
-    if (output.grad_fn() && pending->mark.is_new(*output.grad_fn())) {
-      if (region && region->is_empty()) hold_until_backward(std::move(region), *output.grad_fn());
-      after_node(*output.grad_fn(), [shared = std::weak_ptr(shared_), forward = std::weak_ptr(pending)](auto, auto) {
-        const auto state = shared.lock();
-        if (!state || torch::autograd::get_current_graph_task_keep_graph()) return;
-        if (state->last() == forward.lock()) state->exchange(nullptr);  // autograd has used it up
-      });
+    const auto detacher = std::make_shared<DetachInputsWithGraph>(region);
+    if (output.grad_fn() && graph.mark.is_new(*output.grad_fn())) {
+      if (selected && region && region->is_empty()) hold_until_backward(region, *output.grad_fn());
+      after_node(*output.grad_fn(),
+                 [shared = std::weak_ptr(shared_), forward = std::weak_ptr(pending), detacher](auto, auto) {
+                   const auto state = shared.lock();
+                   if (!state || backward_keeps_graph()) return;
+                   if (state->last() == forward.lock()) state->exchange(nullptr);  // autograd has used it up
+                 });
     }
   }
-  return stands_in && pending->depends_on_input_alone() ? output.detach() : output;
+  return stands_in && graph.depends_on_input_alone() ? output.detach() : output;
 }
 
 at::Tensor LayerState::backward(const at::Tensor& grad_output) {

@@ -1,165 +1,165 @@
 #include "checkpoint/fingerprints.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
-#include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "torch/fused_steps.h"
+#include "torch/identity.h"
 #include "torch/kernel_state.h"
-#include "torch/view.h"
+#include "torch/placement.h"
 
 namespace slimgrad::detail {
 namespace {
 
-// Of a larger tensor only this much is hashed, in evenly spread blocks: a run may read a few rows of a huge table.
-constexpr int64_t kMostHashedBytes = int64_t{1024} * 1024;
-constexpr int64_t kHashedBlockBytes = 4096;
-
-bool has_concrete_shape(const at::Tensor& tensor) {
-  return !tensor.is_nested() && !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
-}
-
 uint32_t write_count(const at::Tensor& tensor) {
-  const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
+  const c10::VariableVersion& counter = version_counter_of(tensor);
   return counter.enabled() ? counter.current_version() : 0;
 }
 
-Fingerprint fingerprint_of_layout(const at::Tensor& tensor) {
-  Fingerprint hash = mix(fingerprint_of_shape(tensor), (tensor.is_conj() ? 1 : 0) + (tensor.is_neg() ? 2 : 0));
+uint64_t hash_of_sizes(at::IntArrayRef sizes, uint64_t seed) {
+  return hash_bytes({reinterpret_cast<const char*>(sizes.data()), sizes.size() * sizeof(int64_t)}, seed);
+}
+
+uint64_t hash_of_layout(const at::Tensor& tensor) {
+  const uint64_t hash = hash_of_shape(tensor) + (tensor.is_conj() ? 1 : 0) + (tensor.is_neg() ? 2 : 0);
   if (!has_concrete_shape(tensor) || tensor.layout() != at::kStrided) return hash;
-  for (const int64_t stride : tensor.strides()) hash = mix(hash, stride);
-  return mix(hash, tensor.storage_offset());
+  return hash_of_sizes(tensor.strides(), hash_combine(hash, tensor.storage_offset()));
 }
 
-// Reading an accelerator's memory would make the host wait for it.
-bool is_readable(const at::Tensor& tensor) {
-  return tensor.is_cpu() && is_plain(tensor) && !is_freed(tensor);
+bool has_readable_memory(const at::Tensor& tensor) {
+  return is_plain(tensor) && !is_freed(tensor) && !is_capturing(tensor.device());
 }
 
-bool is_hashed_whole(const at::Tensor& tensor) {
-  return is_readable(tensor) && bytes_of(tensor) <= kMostHashedBytes;
-}
-
-Fingerprint fingerprint_of_contents(const at::Tensor& tensor) {
-  if (!is_readable(tensor) || tensor.numel() == 0) return 0;
-  const int64_t bytes = bytes_of(tensor);
-  if (!tensor.is_non_overlapping_and_dense()) {
-    if (bytes > kMostHashedBytes) return 0;
-    const OwnOperatorsGuard unseen;
-    return fingerprint_of_contents(View(tensor).of(tensor.storage()).contiguous());
+/// The dense tensors that a sparse one consists of, and nothing for any other.
+std::vector<at::Tensor> parts_of_sparse(const at::Tensor& tensor) {
+  if (tensor.layout() == at::kStrided) return {};
+  const OwnOperatorsGuard unseen;
+  const c10::NoGradGuard no_grad;
+  const at::Layout layout = tensor.layout();
+  if (layout == at::kSparse) return {tensor._indices(), tensor._values()};
+  if (layout == at::kSparseCsr || layout == at::kSparseBsr) {
+    return {tensor.crow_indices(), tensor.col_indices(), tensor.values()};
   }
-  const std::string_view data(static_cast<const char*>(tensor.const_data_ptr()), bytes);
-  if (bytes <= kMostHashedBytes) return fingerprint_of_bytes(data);
-  Fingerprint hash = 0;
-  const int64_t step = bytes / (kMostHashedBytes / kHashedBlockBytes);
-  for (int64_t at = 0; at < bytes; at += step)
-    hash = mix(hash, fingerprint_of_bytes(data.substr(at, kHashedBlockBytes)));
-  return hash;
-}
-
-Fingerprint fingerprint_of_complex(c10::complex<double> value) {
-  return mix(std::bit_cast<uint64_t>(value.real()), std::bit_cast<uint64_t>(value.imag()));
+  if (layout == at::kSparseCsc || layout == at::kSparseBsc) {
+    return {tensor.ccol_indices(), tensor.row_indices(), tensor.values()};
+  }
+  return {};
 }
 
 }  // namespace
 
-Fingerprint mix(Fingerprint seed, uint64_t value) {
-  const uint64_t product = (std::rotl(seed, 23) + value + 1) * 0x9e3779b97f4a7c15;
-  return product ^ (product >> 29U);
+uint64_t hash_of_shape(const at::Tensor& tensor) {
+  const uint64_t hash =
+      hash_combine(static_cast<uint64_t>(tensor.scalar_type()), static_cast<uint64_t>(tensor.device().type()));
+  return has_concrete_shape(tensor) ? hash_of_sizes(tensor.sizes(), hash) : hash;
 }
 
-Fingerprint fingerprint_of_bytes(std::string_view bytes) {
-  std::array<uint64_t, 8> lanes{};  // independent, so that the multiplications overlap
-  std::array<uint64_t, 8> words{};
-  Fingerprint hash = bytes.size();
-  for (; bytes.size() >= sizeof words; bytes.remove_prefix(sizeof words)) {
-    std::memcpy(words.data(), bytes.data(), sizeof words);
-    for (size_t i = 0; i < lanes.size(); ++i) lanes[i] = mix(lanes[i], words[i]);
+uint64_t hash_of_scalar(const c10::IValue& value) {
+  if (value.isInt()) return hash_combine(1, value.toInt());
+  if (value.isBool()) return hash_combine(2, value.toBool() ? 1 : 0);
+  if (value.isDouble()) return hash_combine(3, std::bit_cast<uint64_t>(value.toDouble()));
+  if (value.isComplexDouble()) {
+    const c10::complex<double> number = value.toComplexDouble();
+    return hash_combine(std::bit_cast<uint64_t>(number.real()), std::bit_cast<uint64_t>(number.imag()));
   }
-  words = {};
-  if (!bytes.empty()) std::memcpy(words.data(), bytes.data(), bytes.size());
-  for (size_t i = 0; i < lanes.size(); ++i) hash = mix(hash, mix(lanes[i], words[i]));
-  return hash;
+  return value.isString() ? hash_bytes(value.toStringView()) : 0;
 }
 
-Fingerprint fingerprint_of_shape(const at::Tensor& tensor) {
-  Fingerprint hash = mix(static_cast<uint64_t>(tensor.scalar_type()), static_cast<uint64_t>(tensor.device().type()));
-  if (has_concrete_shape(tensor)) {
-    for (const int64_t size : tensor.sizes()) hash = mix(hash, size);
-  }
-  return hash;
-}
-
-Fingerprint fingerprint_of_scalar(const c10::IValue& value) {
-  if (value.isInt()) return mix(1, value.toInt());
-  if (value.isBool()) return mix(2, value.toBool() ? 1 : 0);
-  if (value.isDouble()) return mix(3, std::bit_cast<uint64_t>(value.toDouble()));
-  if (value.isComplexDouble()) return fingerprint_of_complex(value.toComplexDouble());
-  if (value.isString()) return fingerprint_of_bytes(value.toStringView());
-  return 0;
-}
-
-const void* memory_id(const at::Tensor& tensor) {
-  if (tensor.has_storage()) return storage_of(tensor);
-  return tensor.unsafeGetTensorImpl();
-}
-
-bool is_freed(const at::Tensor& tensor) {
-  if (!is_plain(tensor) || tensor.numel() == 0) return false;
+std::optional<Checksum> checksum_of_elements(const at::Tensor& tensor) {
+  if (!has_readable_memory(tensor)) return std::nullopt;
   const View view(tensor);
-  return bytes_of(tensor.storage()) < view.begin_byte() + view.span_bytes();
+  // An accelerator's checksum depends on where in a 64-bit word the bytes begin.
+  if (tensor.is_non_overlapping_and_dense() && (tensor.is_cpu() || view.begin_byte() % 8 == 0)) return Checksum(tensor);
+  const OwnOperatorsGuard unseen;
+  at::DimVector order(tensor.dim());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t dim) { return tensor.stride(dim); });
+  return Checksum(view.of(tensor.storage()).permute(order).clone(at::MemoryFormat::Contiguous));
+}
+
+Fingerprints Fingerprints::for_second_run() const {
+  Fingerprints second(inputs_come_back_as_copies_);
+  second.first_run_ = this;
+  second.device_checksums_ = device_checksums_;
+  return second;
 }
 
 Fingerprints::Memory& Fingerprints::memory_of(const at::Tensor& tensor) {
   const auto [position, is_new] = memories_.try_emplace(memory_id(tensor));
   Memory& memory = position->second;
   if (!is_new) return memory;
+  memory.has_plain_storage = is_plain(tensor);
   if (tensor.has_storage()) {
     memory.storage = tensor.storage().getWeakStorageImpl();
   } else {
     memory.tensor.emplace(tensor.getIntrusivePtr());
   }
   if (first_run_ == nullptr) return memory;
-  const auto earlier = first_run_->memories_.find(position->first);
-  if (earlier != first_run_->memories_.end() && earlier->second.origin == Origin::kMade &&
-      earlier->second.version == write_count(tensor)) {
-    memory.origin = Origin::kLeftByFirstRun;
-    memory.history = earlier->second.history;
-  }
+  const auto found = first_run_->memories_.find(position->first);
+  if (found == first_run_->memories_.end()) return memory;
+  const Memory& earlier = found->second;
+  if (earlier.origin != Origin::kComputed || earlier.version != write_count(tensor)) return memory;
+  if (earlier.as_left && *earlier.as_left != Checksum(tensor.storage(), 0, bytes_of(tensor.storage()))) return memory;
+  memory.origin = Origin::kLeftByFirstRun;
+  memory.history = earlier.history;
+  memory.is_opaque = earlier.is_opaque;
   return memory;
 }
 
-Fingerprint Fingerprints::of(const at::Tensor& tensor, Use use) {
+Fingerprint Fingerprints::combine(Fingerprint first, Fingerprint second) {
+  return {hash_combine(first.hash, second.hash), device_checksums_.join(first.on_device, second.on_device)};
+}
+
+Fingerprint Fingerprints::of_shape(const at::Tensor& tensor, bool is_read) {
   Memory& memory = memory_of(tensor);
-  if (use == Use::kShapeOnly) return fingerprint_of_shape(tensor);
+  memory.is_read = memory.is_read || is_read;
+  return {hash_of_shape(tensor)};
+}
+
+Fingerprint Fingerprints::of(const at::Tensor& tensor, bool checks_opaque) {
+  Memory& memory = memory_of(tensor);
   memory.version = write_count(tensor);
-  if (memory.origin == Origin::kCaptured || memory.origin == Origin::kInput) {
-    memory.read = true;
-    return of_source(tensor, memory);
-  }
-  if (memory.origin == Origin::kBlank && use == Use::kReads) {  // so it was filled through a pointer
-    memory.origin = Origin::kMade;
-    memory.history = mix(memory.history, fingerprint_of_contents(tensor));
-  }
-  return mix(memory.history, fingerprint_of_layout(tensor));
+  memory.is_read = true;
+  if (memory.origin == Origin::kCaptured || memory.origin == Origin::kInput) return of_source(tensor, memory);
+  const Fingerprint fingerprint = combine(memory.history, {hash_of_layout(tensor)});
+  return memory.is_opaque && checks_opaque ? combine(fingerprint, of_contents(tensor, memory)) : fingerprint;
 }
 
 Fingerprint Fingerprints::of_source(const at::Tensor& tensor, Memory& memory) {
-  const Fingerprint layout = fingerprint_of_layout(tensor);
-  const auto [contents, is_new] = memory.contents.try_emplace(layout);
-  if (is_new) contents->second = mix(fingerprint_of_shape(tensor), fingerprint_of_contents(tensor));
-  // An input may come back from a hook as a copy, and its version is checked where it is stored.
-  if (memory.origin == Origin::kInput) return contents->second;
-  const Fingerprint hash = mix(contents->second, layout);
-  if (is_hashed_whole(tensor)) return hash;
+  const Fingerprint contents = of_contents(tensor, memory);
+  // An input may come back with another layout, and StoredInputs checks its version.
+  if (memory.origin == Origin::kInput) return contents;
+  const Fingerprint fingerprint = combine(contents, {hash_of_layout(tensor)});
+  if (is_plain(tensor) && !is_freed(tensor)) return fingerprint;
 
-  // A parameter keeps its identity when sharding swaps its memory. Other tensors may be made anew out of our sight.
-  const at::Tensor base = tensor.is_view() ? at::Tensor(tensor._base()) : tensor;
-  const bool is_parameter = base.requires_grad() && base.is_leaf() && !memory.detached;
-  return mix(mix(mix(hash, write_count(tensor)), fused_step_count(base)),
-             is_parameter ? reinterpret_cast<uintptr_t>(base.unsafeGetTensorImpl()) : 0);
+  // A subclass hides its elements. A parameter is at least the same object in both runs, even when sharding swaps its
+  // memory, whereas other tensors may be constructed anew without an operator.
+  const at::Tensor base = base_of(tensor);
+  const bool is_parameter = base.requires_grad() && base.is_leaf() && !memory.is_detached;
+  const uint64_t writes = hash_combine(write_count(tensor), fused_step_count(base));
+  return combine(fingerprint, {hash_combine(writes, is_parameter ? reinterpret_cast<uintptr_t>(tensor_id(base)) : 0)});
+}
+
+Fingerprint Fingerprints::of_contents(const at::Tensor& tensor, Memory& memory) {
+  const auto [position, is_new] = memory.contents.try_emplace(hash_of_layout(tensor));
+  Fingerprint& contents = position->second;
+  if (!is_new) return contents;
+  // Gathering the elements of an expanded tensor would take far more memory than the tensor does.
+  const bool keeps_layout = memory.origin != Origin::kInput || !inputs_come_back_as_copies_;
+  const bool overlaps = keeps_layout && has_readable_memory(tensor) && View(tensor).span_bytes() < bytes_of(tensor);
+  contents = combine({hash_of_shape(tensor)}, of_checksum(overlaps ? Checksum(tensor) : checksum_of_elements(tensor)));
+  for (const at::Tensor& part : parts_of_sparse(tensor)) {
+    contents = combine(contents, of_checksum(checksum_of_elements(part)));
+  }
+  return contents;
+}
+
+Fingerprint Fingerprints::of_checksum(const std::optional<Checksum>& checksum) {
+  if (!checksum) return {};
+  if (checksum->is_on_device()) return {.on_device = device_checksums_.add(*checksum)};
+  return {checksum->on_host()};
 }
 
 void Fingerprints::add_input(const at::Tensor& tensor) {
@@ -167,22 +167,46 @@ void Fingerprints::add_input(const at::Tensor& tensor) {
 }
 
 void Fingerprints::add_detached(const at::Tensor& tensor) {
-  memory_of(tensor).detached = true;
+  memory_of(tensor).is_detached = true;
 }
 
 void Fingerprints::add_write(const at::Tensor& tensor, Fingerprint call) {
   Memory& memory = memory_of(tensor);
-  memory.history = mix(memory.history, call);
+  memory.history = combine(memory.history, call);
   memory.contents.clear();
-  if (memory.origin == Origin::kBlank) memory.origin = Origin::kMade;
 }
 
-void Fingerprints::add_result(const at::Tensor& tensor, Fingerprint fingerprint, bool blank) {
+void Fingerprints::add_unseen_write(const at::Tensor& tensor) {
+  Memory& memory = memory_of(tensor);
+  memory.is_opaque = true;
+  memory.contents.clear();
+}
+
+void Fingerprints::add_result(const at::Tensor& tensor, Fingerprint fingerprint) {
   if (knows(tensor)) return;
   Memory& memory = memory_of(tensor);
-  memory.origin = blank ? Origin::kBlank : Origin::kMade;
+  memory.origin = Origin::kComputed;
   memory.history = fingerprint;
   memory.version = write_count(tensor);
+}
+
+void Fingerprints::add_lazy(const at::Tensor& data) {
+  Memory& memory = memory_of(data);
+  memory.is_lazy = memory.origin == Origin::kComputed;
+}
+
+void Fingerprints::end_lazy_initialization(const at::Tensor& tensor) {
+  Memory& memory = memory_of(tensor);
+  if (std::exchange(memory.is_lazy, false)) memory.origin = Origin::kCaptured;
+}
+
+bool Fingerprints::has_history(const at::Tensor& tensor) {
+  const Origin origin = memory_of(tensor).origin;
+  return origin == Origin::kComputed || origin == Origin::kLeftByFirstRun;
+}
+
+bool Fingerprints::knows(const at::Tensor& tensor) const {
+  return memories_.contains(memory_id(tensor));
 }
 
 bool Fingerprints::is_captured(const at::Tensor& tensor) const {
@@ -193,7 +217,7 @@ bool Fingerprints::is_captured(const at::Tensor& tensor) const {
 
 bool Fingerprints::was_read(const at::Tensor& tensor) const {
   const auto found = memories_.find(memory_id(tensor));
-  return found != memories_.end() && found->second.read;
+  return found != memories_.end() && found->second.is_read;
 }
 
 std::vector<c10::Storage> Fingerprints::storages() const {
@@ -205,11 +229,19 @@ std::vector<c10::Storage> Fingerprints::storages() const {
   return storages;
 }
 
-void Fingerprints::forget_dead() {
+void Fingerprints::end_first_run(bool takes_checksums) {
   std::erase_if(memories_, [](const auto& entry) {
     const Memory& memory = entry.second;
     return memory.storage ? memory.storage->expired() : memory.tensor->expired();
   });
+  if (!takes_checksums) return;
+  for (auto& [id, memory] : memories_) {
+    if (memory.origin != Origin::kComputed || !memory.is_read || !memory.has_plain_storage) continue;
+    const c10::Storage storage(memory.storage->lock());
+    // FSDP allocates a gathered weight in its first forward, leaves it freed, and refills it for backward.
+    if (!storage || bytes_of(storage) == 0) continue;
+    if (!is_capturing(storage.device())) memory.as_left.emplace(storage, 0, bytes_of(storage));
+  }
 }
 
 }  // namespace slimgrad::detail

@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <unordered_map>
 #include <vector>
 
 #include "checkpoint/fingerprints.h"
@@ -28,6 +29,8 @@ struct RegionCounters {
 
 struct RegionOptions {
   bool cpu_offload = false;
+  /// The call's graph keeps its saved tensors. The region only notes what `run_again` needs.
+  bool keeps_saved = false;
   std::shared_ptr<RegionCounters> counters;
 };
 
@@ -47,13 +50,29 @@ class Region : public std::enable_shared_from_this<Region> {
   [[nodiscard]] bool is_empty() const;
 
   /// Runs the function again, and fills the slots that it reproduces.
-  void recompute(bool rewind_tensors = true);
+  void recompute() { run_second({}, again_); }
+
+  /// Calls `function` with the stored inputs, in the state in which the first run began, and restores the present one.
+  void run_again(const Rerun& function) { run_second({.fills_slots = false}, function); }
+
+  /// Lets go of the graph that computed the inputs.
+  void detach_inputs();
 
  private:
+  friend at::Tensor parameter_behind(const SavedTensor& saved);
   struct Slot;
   class FirstRun;
   class SecondRun;
 
+  /// How a second run is set up. See `refill`.
+  struct Attempt {
+    bool fills_slots = true;
+    bool rewinds_tensors = true;
+    bool replays_draws = false;
+    bool unsets_new_buffers = false;
+  };
+
+  void run_second(const Attempt& attempt, const Rerun& function);
   at::Tensor unpack(Slot& slot);
   void refill(const Slot& needed);
   void release_after_reading(Slot& slot);
@@ -66,16 +85,20 @@ class Region : public std::enable_shared_from_this<Region> {
   ForwardState state_;
   Fingerprints fingerprints_;
   UndoLog undo_log_;
-  std::vector<const void*> freed_;  // the storages that the first run left empty
+  std::unordered_map<uint64_t, at::Generator> draws_;  // the state before each random operator of the first run
+  std::vector<const void*> freed_;                     // the storages that the first run left empty
   bool held_ = false;
   bool may_stop_early_ = false;
 
   std::recursive_mutex mutex_;
   bool running_ = false;
-  bool recomputed_ = false;  // until then, the values in the slots are the only ones
+  bool recomputed_ = false;  // until then, a value in a slot is the first run's, and must not be released
   std::vector<std::weak_ptr<Slot>> slots_;
   const GraphNode* reader_ = nullptr;  // the node that read the slots in `read_`
   std::vector<std::weak_ptr<Slot>> read_;
 };
+
+/// The trainable leaf that `saved` stands for, if it is a region's slot and the leaf hasn't changed. Else undefined.
+at::Tensor parameter_behind(const SavedTensor& saved);
 
 }  // namespace slimgrad::detail

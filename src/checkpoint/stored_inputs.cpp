@@ -5,8 +5,8 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "checkpoint/fingerprints.h"
 #include "torch/graph.h"
+#include "torch/identity.h"
 #include "torch/kernel_state.h"
 #include "torch/placement.h"
 #include "torch/view.h"
@@ -45,7 +45,7 @@ void copy_together(const std::vector<at::Tensor*>& tensors, c10::Device device) 
 StoredInputs::StoredInputs(at::TensorList tensors) {
   std::unordered_map<const c10::TensorImpl*, size_t> seen;
   for (const at::Tensor& tensor : tensors) {
-    const auto [position, is_new] = seen.try_emplace(tensor.unsafeGetTensorImpl(), inputs_.size());
+    const auto [position, is_new] = seen.try_emplace(tensor_id(tensor), inputs_.size());
     if (is_new) inputs_.push_back({tensor, VersionCheck(tensor), tensor.device(), tensor.requires_grad()});
     positions_.push_back(position->second);
   }
@@ -76,8 +76,20 @@ void StoredInputs::store(bool cpu_offload) {
   for (const auto& [id, sharing] : leaving) copy_together(sharing, c10::kCPU);
   for (Input& input : inputs_) {
     if (input.tensor.is_inference()) continue;
-    input.saved = torch::autograd::SavedVariable(input.tensor, /*is_output=*/false);
+    input.saved = AutogradSavedVariable(input.tensor, /*is_output=*/false);
     input.tensor.reset();
+  }
+}
+
+void StoredInputs::detach() {
+  const OwnOperatorsGuard unseen;
+  for (Input& input : inputs_) {
+    if (input.tensor.defined() || input.saved.has_hooks()) continue;
+    const bool is_copy = input.written || input.offloaded;
+    // If the input has been changed in place, `load` throws before it looks at the tensor.
+    if (is_copy || input.version.passes()) input.tensor = input.saved.unpack().detach();
+    input.saved = {};
+    input.detached = true;
   }
 }
 
@@ -92,12 +104,14 @@ std::vector<at::Tensor> StoredInputs::load() const {
                 std::ranges::find(positions_, i) - positions_.begin(),
                 ", from which the function must run again. Write `x = x + f(x)` for `x += f(x)`, or pass a clone.");
     tensors[i] = input.tensor.defined() ? input.tensor : input.saved.unpack();
+    if (input.detached) tensors[i] = tensors[i].detach();
     if (input.written || input.offloaded) copied[memory_id(tensors[i])].push_back(&tensors[i]);
   }
   // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): the copies are independent
   for (const auto& [id, sharing] : copied) copy_together(sharing, inputs_[sharing.front() - tensors.data()].device);
   for (size_t i = 0; i < inputs_.size(); ++i) {
-    if (inputs_[i].requires_grad && (inputs_[i].written || inputs_[i].offloaded)) attach_sink(tensors[i]);
+    const Input& input = inputs_[i];
+    if (input.requires_grad && (input.written || input.offloaded || input.detached)) attach_sink(tensors[i]);
   }
 
   std::vector<at::Tensor> arguments;

@@ -1,7 +1,7 @@
+// The arguments from which a checkpointed function runs again.
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <torch/csrc/autograd/saved_variable.h>
 
 #include <cstdint>
 #include <vector>
@@ -21,6 +21,9 @@ class StoredInputs {
   /// After the first run: hands the inputs to autograd, whose hooks (an outer checkpoint's, say) may pack them.
   void store(bool cpu_offload);
 
+  /// After `store`: lets go of the graph that computed the inputs, unless a hook has packed them.
+  void detach();
+
   /// The bytes of the storages that `store` left on their devices.
   [[nodiscard]] int64_t kept_bytes() const { return kept_bytes_; }
 
@@ -29,13 +32,14 @@ class StoredInputs {
 
  private:
   struct Input {
-    at::Tensor tensor;  // until it is stored; for good if it is an inference tensor, which autograd refuses
+    at::Tensor tensor;  // undefined while `saved` has it; autograd refuses to save an inference tensor
     VersionCheck version;
     c10::Device device;
     bool requires_grad;
     bool written = false;
     bool offloaded = false;
-    torch::autograd::SavedVariable saved;
+    bool detached = false;
+    AutogradSavedVariable saved;
   };
 
   std::vector<Input> inputs_;

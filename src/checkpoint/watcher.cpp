@@ -1,43 +1,49 @@
 #include "checkpoint/watcher.h"
 
 #include <ATen/Context.h>
+#include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
+#include <slimgrad/bytes.h>
 #include <slimgrad/checkpoint.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <functional>
+#include <optional>
 #include <stdexcept>
-#include <string_view>
 #include <utility>
 
 #include "replay/generators.h"
 #include "torch/forward_state.h"
+#include "torch/identity.h"
 #include "torch/kernel_state.h"
+#include "torch/stack.h"
 
 namespace slimgrad::detail {
 namespace {
 
 // Unwinding through Python costs about as much as computing this many elements.
 constexpr int64_t kLeastSkippedElements = 65536;
+// Of a larger table, such as an embedding's, only the rows that are looked up get a checksum.
+constexpr int64_t kLargestWholeTableBytes = 1_MiB;
 
 thread_local int recomputing_depth = 0;
+thread_local bool unsets_new_buffers_now = false;
 
 class KeptSavedTensor final : public SavedTensor {
  public:
-  explicit KeptSavedTensor(const at::Tensor& tensor) : data_(tensor.tensor_data()), version_(tensor) {}
+  explicit KeptSavedTensor(const at::Tensor& tensor) : value_(tensor), version_(tensor) {}
 
   at::Tensor unpack() override {
     version_.enforce();
-    return data_;
+    return value_.get();
   }
 
  private:
-  at::Tensor data_;
+  SavedValue value_;
   VersionCheck version_;
 };
 
-// Python's graph holds on to a hook long after the run that it belongs to.
+// Python's graph holds on to a hook long after the run that it belongs to, so the hook can't be the Watcher itself.
 struct WatcherHook final : SavedTensorHook {
   std::function<std::shared_ptr<SavedTensor>(const at::Tensor&)> target;
   std::shared_ptr<SavedTensor> pack(const at::Tensor& tensor) override { return target(tensor); }
@@ -49,51 +55,20 @@ void for_each_leaf(const c10::IValue& value, const Visit& visit) {
   for (const c10::IValue& item : value.toListRef()) for_each_leaf(item, visit);
 }
 
-bool is_defined_tensor(const c10::IValue& value) {
-  return value.isTensor() && value.toTensor().defined();
-}
-
-bool name_contains(const c10::FunctionSchema& schema, std::string_view part) {
-  return schema.name().find(part) != std::string::npos;
-}
-
 bool is_composite_call(const OperatorCall& call) {
   return call.op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
 }
 
-// Composite operators such as `reshape` may copy instead.
-bool only_makes_views(const OperatorCall& call) {
-  const c10::FunctionSchema& schema = call.op.schema();
-  return !schema.returns().empty() && schema.returns()[0].alias_info() != nullptr && !schema.is_mutable() &&
-         !is_composite_call(call);
+/// Whether the operator gives no tensor and changes none, like `item` and `record_stream`.
+bool only_inspects(const c10::FunctionSchema& schema) {
+  return !schema.is_mutable() && std::ranges::all_of(schema.returns(), [](const c10::Argument& result) {
+    return result.type()->kind() == c10::TypeKind::BoolType || result.type()->kind() == c10::TypeKind::NumberType;
+  });
 }
 
-// The batch norm family updates running statistics although its schemas don't say so.
-bool writes_argument(const OperatorCall& call, size_t index) {
+void check_repeatable(const OperatorCall& call, const OpRule& rule) {
+  if (!rule.has_own_random_state) return;
   const c10::FunctionSchema& schema = call.op.schema();
-  const c10::Argument& argument = schema.arguments()[index];
-  if (argument.alias_info() != nullptr) return argument.alias_info()->isWrite();
-  if (!argument.name().starts_with("running_") || !name_contains(schema, "batch_norm")) return false;
-  if (name_contains(schema, "backward")) return false;
-  const auto training = schema.argumentIndexWithName("training");
-  return !training || call.arguments()[*training].toBool();
-}
-
-Fingerprints::Use use_of_argument(const c10::FunctionSchema& schema, size_t index) {
-  using Use = Fingerprints::Use;
-  const c10::Argument& argument = schema.arguments()[index];
-  const std::string& name = schema.name();
-  if (argument.is_out()) return Use::kShapeOnly;
-  if (!name.starts_with("aten::")) return Use::kMayRead;  // collectives fill their arguments without saying so
-  if (index == 0 && (name.ends_with("_like") || name.starts_with("aten::new_"))) return Use::kShapeOnly;
-  const bool only_asks = schema.returns().empty() || schema.returns()[0].type()->kind() == c10::TypeKind::BoolType;
-  return argument.alias_info() != nullptr || only_asks ? Use::kMayRead : Use::kReads;
-}
-
-// These draw from a state of their own on the device, which no generator can rewind.
-void check_repeatable(const OperatorCall& call) {
-  const c10::FunctionSchema& schema = call.op.schema();
-  if (schema.name() != "aten::_cudnn_rnn" && schema.name() != "aten::miopen_rnn") return;
   const auto argument = [&](std::string_view name) { return call.arguments()[*schema.argumentIndexWithName(name)]; };
   TORCH_CHECK(argument("dropout").toDouble() == 0 || !argument("train").toBool(),
               "slimgrad.checkpoint: ", schema.name(), " with dropout=", argument("dropout").toDouble(),
@@ -101,30 +76,50 @@ void check_repeatable(const OperatorCall& call) {
               "outside the checkpoint.");
 }
 
+// A custom kernel may fill only part of a buffer, and the rest must not make its two checksums differ.
+void zero_uninitialised(c10::ArrayRef<c10::IValue> results) {
+  const OwnOperatorsGuard unseen;
+  for_each_tensor(results, [](const at::Tensor& result) {
+    if (is_plain(result) && result.storage().unique()) flat_view(result.storage(), at::kByte).zero_();
+  });
+}
+
 }  // namespace
 
-RecomputingGuard::RecomputingGuard() {
+RecomputingGuard::RecomputingGuard(bool unsets_new_buffers)
+    : outer_unsets_new_buffers_(std::exchange(unsets_new_buffers_now, unsets_new_buffers)) {
   ++recomputing_depth;
 }
 
 RecomputingGuard::~RecomputingGuard() {
   --recomputing_depth;
+  unsets_new_buffers_now = outer_unsets_new_buffers_;
+}
+
+bool should_unset_new_buffers() {
+  return unsets_new_buffers_now;
+}
+
+const at::Tensor& SavedValue::get() const {
+  // Sharding may have swapped the original's memory for an empty placeholder since.
+  const bool is_intact = original_.defined() && !original_.requires_grad() &&
+                         (!is_plain(data_) || (is_plain(original_) && is_same_view(original_, data_)));
+  return is_intact ? original_ : data_;
 }
 
 std::shared_ptr<SavedTensor> keep_saved(const at::Tensor& tensor) {
   return std::make_shared<KeptSavedTensor>(tensor);
 }
 
-Watcher::Watcher(Fingerprints& fingerprints)
-    : fingerprints_(fingerprints),
-      recomputing_depth_(recomputing_depth),
-      graph_task_(torch::autograd::get_current_graph_task_id()) {}
+Watcher::Watcher(Fingerprints& fingerprints, bool only_notes_changes)
+    : fingerprints_(fingerprints), only_notes_changes_(only_notes_changes), recomputing_depth_(recomputing_depth) {}
 
 void Watcher::watch(c10::function_ref<void()> function) {
   const auto hook = std::make_shared<WatcherHook>();
   hook->target = [this](const at::Tensor& tensor) { return pack(tensor); };
   const auto unhook = c10::make_scope_exit([&] { hook->target = keep_saved; });
-  const SavedTensorHookGuard hooked(hook);
+  std::optional<SavedTensorHookGuard> hooked;
+  if (!only_notes_changes_) hooked.emplace(hook);
   const InterceptGuard intercepted(*this);
   function();
 }
@@ -132,108 +127,156 @@ void Watcher::watch(c10::function_ref<void()> function) {
 void Watcher::intercept(const OperatorCall& call) {
   if (recomputing_depth != recomputing_depth_) return call.proceed();
   if (is_traced()) return call.proceed_unseen();
-  if (call_ != nullptr) return run_kernel(call);
+  const OpRule& rule = rule_of(call.op);
+  if (call_ != nullptr) return run_kernel(call, rule);
   if (stopping_) unwind();
-  if (!only_makes_views(call)) return run_outermost(call);
-  if (call.op.schema().name() == "aten::detach") fingerprints_.add_detached(call.arguments()[0].toTensor());
-  call.proceed_unseen();
+  // A composite view operator, such as `reshape`, may copy instead.
+  if (!rule.is_view || is_composite_call(call)) return run_outermost(call, rule);
+  if (rule.detaches) fingerprints_.add_detached(call.arguments()[0].toTensor());
+  only_notes_changes_ ? call.proceed() : call.proceed_unseen();
 }
 
-void Watcher::run_outermost(const OperatorCall& call) {
+void Watcher::run_outermost(const OperatorCall& call, const OpRule& rule) {
   const c10::FunctionSchema& schema = call.op.schema();
-  Call current{.op = &call.op};
+  Call current{.op = call.op,
+               .rule = rule,
+               .fingerprint = {hash_bytes(schema.overload_name(), hash_bytes(schema.name()))},
+               .fills_after_saving = !rule.is_aten,
+               // An extension can say with a tag that its operator doesn't repeat, as atomic sums don't.
+               .is_opaque = !rule.is_builtin && rule.repeats_on != Devices::kNone};
   call_ = &current;
   const auto leave = c10::make_scope_exit([this] { call_ = nullptr; });
-  current.fingerprint = mix(fingerprint_of_bytes(schema.name()), fingerprint_of_bytes(schema.overload_name()));
-  current.fills_after_saving = !schema.name().starts_with("aten::");
+  std::optional<PointerWatch::Trust> trusted(std::in_place, pointers_);
   read_arguments(call);
-  if (call.op.hasTag(at::Tag::nondeterministic_seeded)) read_generator(call);
-
-  run_kernel(call);
-
-  for (const at::Tensor& tensor : current.written) fingerprints_.add_write(tensor, current.fingerprint);
-  const bool blank = name_contains(schema, "empty");
-  uint64_t index = 0;
-  for (const c10::IValue& result : call.results()) {
-    for_each_leaf(result, [&](const c10::IValue& leaf) {
-      if (!is_defined_tensor(leaf)) return;
-      fingerprints_.add_result(leaf.toTensor(), mix(current.fingerprint, index++), blank);
-      tail_elements_ += leaf.toTensor().sym_numel().maybe_as_int().value_or(0);
-    });
-  }
+  if (rule.draws) read_generator(call);
+  if (!rule.is_builtin) trusted.reset();
+  run_kernel(call, rule);
+  if (!trusted) trusted.emplace(pointers_);
+  add_results(call);
 }
 
-// Composite operators are entered for the writes inside them, such as those of `instance_norm`.
-void Watcher::run_kernel(const OperatorCall& call) {
-  check_repeatable(call);
-  announce_writes(call);
-  if (is_composite_call(call)) {
-    call.proceed();
-  } else {
-    call.proceed_unseen();
+// Composite operators are entered for the writes and the convolutions inside them, and extensions' operators also for
+// the buffers that they allocate.
+void Watcher::run_kernel(const OperatorCall& call, const OpRule& rule) {
+  announce_writes(call, rule);
+  if (only_notes_changes_) return call.proceed();
+  check_repeatable(call, rule);
+  if (rule.may_be_tuned && at::globalContext().benchmarkCuDNN()) {
+    // Each thread times the algorithms for itself, and an accelerator's backward has a thread of its own.
+    for_each_tensor(call.arguments(), [&](const at::Tensor& tensor) { call_->is_opaque |= !tensor.is_cpu(); });
+  }
+  is_composite_call(call) || !rule.is_builtin ? call.proceed() : call.proceed_unseen();
+  if (rule.work == Work::kAllocation && (&rule == &call_->rule || !call_->rule.is_builtin)) {
+    zero_uninitialised(call.results());
   }
 }
 
 void Watcher::read_arguments(const OperatorCall& call) {
   const auto arguments = call.arguments();
   for (size_t i = 0; i < arguments.size(); ++i) {
-    call_->fingerprint = mix(call_->fingerprint, i);
+    call_->fingerprint.hash += i;
     for_each_leaf(arguments[i], [&](const c10::IValue& leaf) {
-      if (!is_defined_tensor(leaf)) {
-        call_->fingerprint = mix(call_->fingerprint, fingerprint_of_scalar(leaf));
-        return;
-      }
-      const at::Tensor& tensor = leaf.toTensor();
-      auto use = use_of_argument(call.op.schema(), i);
-      if (use == Fingerprints::Use::kReads) {
-        before_read(tensor);
-        // After the gradient, a backward kernel may be handed an uninitialised stand-in for what was dropped.
-        if (i > 0 && call.op.schema().name().ends_with("_backward")) use = Fingerprints::Use::kMayRead;
-      }
-      call_->fingerprint = mix(call_->fingerprint, fingerprints_.of(tensor, use));
-      call_->gradient_mask = mix(call_->gradient_mask, tensor.requires_grad() ? 1 : 0);
+      const bool is_tensor = leaf.isTensor() && leaf.toTensor().defined();
+      const Fingerprint argument = is_tensor ? read_argument(leaf.toTensor(), i) : Fingerprint{hash_of_scalar(leaf)};
+      call_->fingerprint = fingerprints_.combine(call_->fingerprint, argument);
+      if (is_tensor) call_->gradient_mask = hash_combine(call_->gradient_mask, leaf.toTensor().requires_grad() ? 1 : 0);
     });
   }
 }
 
+Fingerprint Watcher::read_argument(const at::Tensor& tensor, size_t index) {
+  const OpRule& rule = call_->rule;
+  const ArgumentUse use = rule.uses[index];
+  if (use == ArgumentUse::kReads) before_read(tensor);
+  if (use == ArgumentUse::kShapeOnly || (rule.is_builtin && only_inspects(call_->op.schema()))) {
+    return fingerprints_.of_shape(tensor, /*is_read=*/false);
+  }
+  // Initialisation writes a lazy weight, or reads it outside grad mode.
+  if (c10::GradMode::is_enabled() && std::ranges::count(rule.declared_writes, index) == 0) {
+    fingerprints_.end_lazy_initialization(tensor);
+  }
+  if (only_notes_changes_) return fingerprints_.of_shape(tensor, /*is_read=*/true);
+
+  if (!fingerprints_.has_history(tensor)) {
+    const bool is_large_table = rule.gathers && index == 0 && is_plain(tensor) && fingerprints_.is_captured(tensor) &&
+                                bytes_of(tensor) > kLargestWholeTableBytes;
+    const bool hides_elements = !is_plain(tensor) && tensor.layout() == at::kStrided;
+    call_->is_opaque |= is_large_table || hides_elements;
+    if (is_large_table) return fingerprints_.of_shape(tensor, /*is_read=*/true);
+  }
+  const Fingerprint fingerprint = read_elements(tensor, /*checks_opaque=*/!rule.has_effects);
+  if (rule.has_effects) fingerprints_.add_unseen_write(tensor);  // a collective writes later, on another thread
+  return fingerprint;
+}
+
+Fingerprint Watcher::read_elements(const at::Tensor& tensor, bool checks_opaque) {
+  using enum PointerWatch::OnPointer;
+  pointers_.watch(tensor, fingerprints_.has_history(tensor) ? kCompare : kAssumeWrite);
+  if (pointers_.was_written(tensor)) fingerprints_.add_unseen_write(tensor);
+  return fingerprints_.of(tensor, checks_opaque);
+}
+
 void Watcher::read_generator(const OperatorCall& call) {
   const at::Generator generator = generator_of_call(call.arguments());
-  before_draw(generator);
-  const OwnOperatorsGuard unseen;
-  const at::Tensor state = snapshot_of(generator).get_state();
-  const std::string_view bytes(static_cast<const char*>(state.const_data_ptr()), state.nbytes());
-  call_->fingerprint = mix(call_->fingerprint, fingerprint_of_bytes(bytes));
+  before_draw(generator, make_unique(call_->fingerprint.hash));
+  call_->fingerprint.hash = hash_combine(call_->fingerprint.hash, hash_of_state(generator));
   call_->fills_after_saving = true;  // as RReLU does with its noise
 }
 
-void Watcher::announce_writes(const OperatorCall& call) {
+void Watcher::announce_writes(const OperatorCall& call, const OpRule& rule) {
   const auto arguments = call.arguments();
-  if (call.announces_assignment()) return before_new_data(arguments[0].toTensor());
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (!writes_argument(call, i)) continue;
-    for_each_leaf(arguments[i], [&](const c10::IValue& leaf) {
-      // What the outermost operator wasn't given is one of its temporaries.
-      if (!is_defined_tensor(leaf) || !fingerprints_.knows(leaf.toTensor())) return;
-      before_new_data(leaf.toTensor());
-      before_write(leaf.toTensor());
-      call_->written.push_back(leaf.toTensor());
+  if (call.announces_assignment()) {
+    const at::Tensor& assigned = arguments[0].toTensor();
+    if (assigned.sym_numel() == 0) fingerprints_.add_lazy(arguments[1].toTensor());
+    return before_new_data(assigned);
+  }
+  for (const size_t index : rule.written_by(arguments)) {
+    for_each_tensor(arguments[index], [&](const at::Tensor& tensor) {
+      if (!fingerprints_.knows(tensor)) return;  // a temporary of the outermost operator
+      before_new_data(tensor);
+      before_write(tensor, /*changes_elements=*/!call.op.hasTag(at::Tag::inplace_view));
+      call_->written.push_back(tensor);
       call_->fills_after_saving = true;
       tail_writes_ = true;
     });
   }
 }
 
+void Watcher::add_results(const OperatorCall& call) {
+  using enum PointerWatch::OnPointer;
+  for (const at::Tensor& tensor : call_->written) {
+    fingerprints_.add_write(tensor, call_->fingerprint);
+    pointers_.note_known_write(tensor);
+    if (call_->is_opaque) fingerprints_.add_unseen_write(tensor);
+  }
+  uint64_t index = 0;
+  for_each_tensor(call.results(), [&](const at::Tensor& result) {
+    const bool is_new = !fingerprints_.knows(result);
+    fingerprints_.add_result(result, fingerprints_.combine(call_->fingerprint, {index++}));
+    tail_elements_ += result.sym_numel().maybe_as_int().value_or(0);
+    if (!is_new || only_notes_changes_) return;
+    if (call_->is_opaque) fingerprints_.add_unseen_write(result);
+    pointers_.watch(result, call_->is_opaque || call_->rule.work == Work::kAllocation ? kAssumeWrite : kCompare);
+  });
+}
+
 std::shared_ptr<SavedTensor> Watcher::pack(const at::Tensor& tensor) {
-  Fingerprint key = 0;
-  if (call_ != nullptr) {
-    // What an operator saves follows from its arguments and from which of them need a gradient.
-    key = mix(mix(call_->fingerprint, call_->gradient_mask), mix(fingerprint_of_shape(tensor), call_->saves++));
+  const PointerWatch::Trust trusted(pointers_);
+  Fingerprint key;
+  if (call_ == nullptr) {
+    key = custom_saves_ = fingerprints_.combine(custom_saves_, read_elements(tensor, /*checks_opaque=*/true));
   } else {
-    key = custom_saves_ = mix(custom_saves_, fingerprints_.of(tensor, Fingerprints::Use::kMayRead));
+    // What an operator saves follows from its arguments and from which of them need a gradient.
+    const uint64_t place = hash_combine(call_->gradient_mask, call_->saves++);
+    key = fingerprints_.combine(call_->fingerprint, {hash_combine(place, hash_of_shape(tensor))});
+    if (call_->is_opaque && !call_->rule.is_builtin && !call_->rule.has_effects && !fingerprints_.knows(tensor)) {
+      key = fingerprints_.combine(key, fingerprints_.of_elements(tensor));
+    }
   }
   tail_elements_ = 0;
   tail_writes_ = false;
-  return save(tensor, mix(key, occurrences_[key]++));
+  exposed_before_tail_ = pointers_.exposed_count();
+  return save(tensor, {make_unique(key.hash), key.on_device});
 }
 
 void Watcher::stop() {
@@ -243,18 +286,18 @@ void Watcher::stop() {
 
 void Watcher::unwind() {
   // An exception in a backward that the function runs itself would leave tasks in the engine's queue.
-  if (torch::autograd::get_current_graph_task_id() != graph_task_) return;
-  stopping_ = false;  // what cleans up on the way out may call operators
+  if (current_backward() != backward_) return;
+  stopping_ = false;  // the code that cleans up on the way out may call operators
   stopped_ = true;
   throw std::runtime_error("slimgrad.checkpoint: the second run has all that backward needs, and stops here");
 }
 
 bool Watcher::has_skippable_tail() const {
-  return tail_elements_ >= kLeastSkippedElements && !tail_writes_;
+  return tail_elements_ >= kLeastSkippedElements && !tail_writes_ && pointers_.exposed_count() == exposed_before_tail_;
 }
 
 std::string Watcher::saver() const {
-  return call_ != nullptr ? call_->op->schema().name() : "a custom function or an inner checkpoint";
+  return call_ != nullptr ? call_->op.schema().name() : "a custom function or an inner checkpoint";
 }
 
 }  // namespace slimgrad::detail

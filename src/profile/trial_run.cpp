@@ -5,6 +5,7 @@
 
 #include "rules/op_rule.h"
 #include "torch/autograd_state.h"
+#include "torch/identity.h"
 #include "torch/kernel_state.h"
 #include "torch/stack.h"
 
@@ -13,11 +14,6 @@ namespace {
 
 // Smaller tensors may be counters and flags that steer the program.
 constexpr int64_t kLeastSkippedWriteBytes = 4_KiB;
-
-// Norms move their running statistics although their schemas don't say so.
-bool is_running_statistic(const c10::Argument& argument) {
-  return argument.name().starts_with("running_");
-}
 
 bool is_declared_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
@@ -78,12 +74,12 @@ void TrialRun::undo() {
 }
 
 void TrialRun::remember_gradient(const at::Tensor& leaf) {
-  leaves_.try_emplace(leaf.unsafeGetTensorImpl(), Leaf{WeakTensor(leaf.getIntrusivePtr()), leaf.grad()});
+  leaves_.try_emplace(tensor_id(leaf), Leaf{WeakTensor(leaf.getIntrusivePtr()), leaf.grad()});
 }
 
 void TrialRun::adopt(const at::Tensor& leaf) {
   remember_gradient(leaf);
-  Leaf& entry = leaves_.at(leaf.unsafeGetTensorImpl());
+  Leaf& entry = leaves_.at(tensor_id(leaf));
   if (std::exchange(entry.is_adopted, true)) return;
   const OwnOperatorsGuard unseen;
   const c10::NoGradGuard no_grad;
@@ -109,8 +105,7 @@ bool TrialRun::is_old(const at::Tensor& tensor) const {
 std::vector<at::Tensor> TrialRun::old_tensors_written_by(const OperatorCall& call) const {
   std::vector<at::Tensor> written;
   const auto& arguments = call.op.schema().arguments();
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (!is_declared_written(arguments[i]) && !is_running_statistic(arguments[i])) continue;
+  for (const size_t i : rule_of(call.op).written_by(call.arguments())) {
     for_each_tensor(call.arguments()[i], [&](const at::Tensor& tensor) {
       // Hooks may step an optimiser. But what backward only overwrites is scratch: DDP's buckets, a compiled graph's
       // buffers. Copies of those would count towards the peak.

@@ -28,6 +28,9 @@ class Checksum {
   [[nodiscard]] at::Tensor differs_on_device(const Checksum& other) const;
   [[nodiscard]] bool is_on_device() const { return on_device_.defined(); }
 
+  /// The value of a checksum that isn't on a device.
+  [[nodiscard]] uint64_t on_host() const { return on_host_; }
+
   bool operator==(const Checksum& other) const;
 
  private:

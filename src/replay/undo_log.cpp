@@ -1,12 +1,11 @@
 #include "replay/undo_log.h"
 
 #include <c10/core/GradMode.h>
-#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 
-#include "checkpoint/fingerprints.h"
 #include "replay/generators.h"
+#include "torch/identity.h"
 #include "torch/kernel_state.h"
 #include "torch/view.h"
 
@@ -27,7 +26,7 @@ void UndoLog::record_generator(const at::Generator& generator) {
 }
 
 void UndoLog::record_version(const at::Tensor& tensor) {
-  const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
+  const c10::VariableVersion& counter = version_counter_of(tensor);
   if (counter.enabled()) versions_.emplace_back(counter, counter.current_version());
 }
 
@@ -46,11 +45,11 @@ void UndoLog::record_contents(const at::Tensor& tensor, at::Tensor memory) {
 void UndoLog::record_data(const at::Tensor& tensor) {
   if (!is_plain(tensor) || tensor.is_inference()) return;
   const OwnOperatorsGuard unseen;
-  data_.try_emplace(tensor.unsafeGetTensorImpl(), WeakTensor(tensor.getIntrusivePtr()), tensor.variable_data());
+  data_.try_emplace(tensor_id(tensor), WeakTensor(tensor.getIntrusivePtr()), tensor.variable_data());
 }
 
 void UndoLog::record_history(const at::Tensor& tensor) {
-  const at::Tensor base = tensor.is_view() ? at::Tensor(tensor._base()) : tensor;
+  const at::Tensor base = base_of(tensor);
   if (base.is_inference()) return;
   histories_.emplace_back(base, GraphEdge(base.grad_fn(), base.output_nr()));
 }
@@ -103,7 +102,7 @@ void UndoLog::rewind_tensors(UndoLog* redo) const {
   }
   for (auto entry = histories_.rbegin(); entry != histories_.rend(); ++entry) {
     const auto& [tensor, edge] = *entry;
-    if (tensor.grad_fn() != edge.function) torch::autograd::impl::set_gradient_edge(tensor, edge);
+    if (tensor.grad_fn() != edge.function) set_gradient_edge(tensor, edge);
   }
 }
 

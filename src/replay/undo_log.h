@@ -1,3 +1,4 @@
+// Undoing what a run has changed: random state, and the contents, versions and memory of tensors.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -21,11 +22,11 @@ class UndoLog {
   /// The copy is made in `memory`, if that is given.
   void record_contents(const at::Tensor& tensor, at::Tensor memory = {});
 
-  /// Which memory the tensor looks at, and how. Other memory of another shape is never taken back: it is a sharded
-  /// weight's, or a lazy layer's, whose owner remembers having given it.
+  /// Which memory the tensor refers to, and with which sizes. If it is later given other memory of another shape, that
+  /// isn't undone: FSDP and lazy layers do so, and remember that they have.
   void record_data(const at::Tensor& tensor);
 
-  /// Keeps the tensor's graph alive, so it is only for a journal that no graph owns.
+  /// Keeps the tensor's graph alive, so it is only for a log that no graph owns.
   void record_history(const at::Tensor& tensor);
 
   /// For a storage that is about to be shrunk.

@@ -33,14 +33,15 @@ std::string_view unless_indices_repeat(Arguments arguments, c10::Device /*device
 std::span<const OpRow> indexing_rows() {
   using enum Devices;
   static constexpr OpRow kRows[] = {
-      {"embedding", {.repeats_on = kAll, .work = Work::kWindow, .weight = 0}},
+      {"embedding", {.repeats_on = kAll, .work = Work::kWindow, .weight = 0, .gathers = true}},
       {"embedding_dense_backward", {.result_size = ResultSize::kEmbeddingTable}},
       {"gather",
        {.repeats_on = kAll, .work = Work::kWindow, .need = shape_of_input, .result_size = ResultSize::kLikeIndex}},
       {"take", {.need = shape_of_input, .result_size = ResultSize::kLikeIndex}},
       {"masked_select", {.need = shape_of_input}},
-      {"index", {.repeats_on = kAll, .work = Work::kWindow, .result_size = ResultSize::kIndexed}},
-      {"index_select", {.repeats_on = kAll, .work = Work::kWindow, .result_size = ResultSize::kSelectedSlices}},
+      {"index", {.repeats_on = kAll, .work = Work::kWindow, .gathers = true, .result_size = ResultSize::kIndexed}},
+      {"index_select",
+       {.repeats_on = kAll, .work = Work::kWindow, .gathers = true, .result_size = ResultSize::kSelectedSlices}},
       {"sort topk", {kAll, Work::kSorting}},
       // On the CPU one thread takes each line. An accelerator sums in whichever order its threads arrive.
       {"cumsum index_add index_add_ scatter scatter_ scatter_add scatter_add_", {kCpu, Work::kWindow}},

@@ -93,7 +93,8 @@ OpRule make_rule(const c10::OperatorHandle& op) {
   const std::string& name = schema.name();
   OpRule rule{facts_of(schema)};
   rule.name = name.starts_with("aten::") ? name.substr(std::strlen("aten::")) : name;
-  rule.is_builtin = name.starts_with("aten::") || name.starts_with("slimgrad::");
+  rule.is_aten = name.starts_with("aten::");
+  rule.is_builtin = rule.is_aten || name.starts_with("slimgrad::");
   find_writes(schema, rule);
   const bool returns_alias = !schema.returns().empty() && schema.returns()[0].alias_info() != nullptr;
   rule.is_view = rule.is_undeclared_view || (rule.is_builtin && rule.declared_writes.empty() && returns_alias);

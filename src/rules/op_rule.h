@@ -69,6 +69,8 @@ struct OpFacts {
 
   /// The argument that is a weight, if any is.
   std::optional<size_t> weight = std::nullopt;
+  /// It looks up a few elements of its first argument, a table.
+  bool gathers = false;
   /// It sets its first argument without reading it.
   bool fills = false;
   /// It fills from another tensor, as loading a checkpoint does, and not with a constant or random numbers.
@@ -110,6 +112,7 @@ struct OpRule : OpFacts {
   /// PyTorch's or ours. Such a kernel writes only what `written_by` says and keeps no pointer, so the mutable pointers
   /// that it takes can be trusted. Many take one just to read.
   bool is_builtin = false;
+  bool is_aten = false;
   bool is_view = false;
   /// It is `detach`, whose result autograd takes for a tensor of its own.
   bool detaches = false;

@@ -2,6 +2,7 @@
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/tensor.h>
@@ -71,6 +72,19 @@ GradientShape outgoing_gradient(const GraphNode& node, size_t index) {
 
 GraphEdge gradient_edge_of(const at::Tensor& tensor) {
   return tensor.defined() && tensor.requires_grad() ? torch::autograd::impl::gradient_edge(tensor) : GraphEdge();
+}
+
+void set_gradient_edge(const at::Tensor& tensor, const GraphEdge& edge) {
+  torch::autograd::impl::set_gradient_edge(tensor, edge);
+}
+
+const GraphNode* running_node() {
+  return torch::autograd::get_current_node().get();
+}
+
+void run_backward(const GraphEdge& root, const at::Tensor& gradient) {
+  torch::autograd::Engine::get_default_engine().execute({root}, {gradient}, /*keep_graph=*/false,
+                                                        /*create_graph=*/false, /*accumulate_grad=*/true);
 }
 
 GraphMark::GraphMark() : sequence_nr_(at::sequence_number::peek()), thread_id_(at::RecordFunction::currentThreadId()) {}

@@ -38,6 +38,15 @@ GradientShape outgoing_gradient(const GraphNode& node, size_t index);
 /// Where the gradient of `tensor` goes. Not valid if it needs none.
 GraphEdge gradient_edge_of(const at::Tensor& tensor);
 
+/// Makes `edge` the history of `tensor`.
+void set_gradient_edge(const at::Tensor& tensor, const GraphEdge& edge);
+
+/// The node that backward is running on this thread, or null.
+const GraphNode* running_node();
+
+/// Runs a backward from `root`, which accumulates into leaves and frees the graph.
+void run_backward(const GraphEdge& root, const at::Tensor& gradient);
+
 /// Tells the nodes that were made after its construction from those made before.
 class GraphMark {
  public:

@@ -48,6 +48,39 @@ def test_second_run_sees_the_first_runs_state(device, wrapper, autocast, scoped)
     assert_as_plain(program, WRAPPERS[wrapper])
 
 
+@pytest.mark.parametrize("change", ["data", "swap", "input", "unused"])
+def test_a_tensor_that_changes_unseen_before_backward(device, change):
+    weights = [torch.randn(8, 8, device=device) for _ in range(3)]
+    x = torch.randn(4, 8, device=device, requires_grad=True)
+
+    def f(x):
+        return (x @ weights[0] + weights[2][0] * 0).sin() + weights[1].sum()
+
+    expected = torch.autograd.grad(f(x).sum(), x)[0]
+    y = slimgrad.checkpoint(f)(x)
+    if change == "swap":
+        weights.reverse()
+    else:
+        {"data": weights[0], "input": x, "unused": weights[1]}[change].data[3, 5] += 1
+    if change == "unused":
+        assert torch.equal(torch.autograd.grad(y.sum(), x)[0], expected)
+    else:
+        with pytest.raises(RuntimeError, match="mismatch between the two runs"):
+            y.sum().backward()
+
+
+def test_a_benchmarked_convolution_that_repeats_is_accepted(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+
+    def program(wrap):
+        block, x = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Tanh()).to(device), torch.randn(2, 4, 8, 8, device=device)
+        with torch.autograd.set_multithreading_enabled(False):
+            wrap(block)(x).sum().backward()
+        return state_of(block)
+
+    assert_as_plain(program, slimgrad.checkpoint)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_function_of_cpu_inputs_draws_on_the_accelerator(device, reentrant):
     def program(wrap):

@@ -7,6 +7,7 @@ import gc
 import io
 import pickle
 from collections import namedtuple
+from collections.abc import Mapping
 
 import pytest
 import torch
@@ -516,3 +517,78 @@ def test_a_scope_leaves_a_checkpoint_its_saving():
 
     x, scope, kept = leaf(ELEMENTS), Scope(), []
     assert memory_of(forward)[1] == BYTES
+
+
+class Entries(Mapping):
+    def __init__(self, x, scale):
+        self.entries, self.scale = {"x": x}, scale
+
+    def __getitem__(self, key):
+        return self.entries[key]
+
+    def __iter__(self):
+        return iter(self.entries)
+
+    def __len__(self):
+        return len(self.entries)
+
+
+class Scaled(tuple):
+    def __new__(cls, x, scale):
+        result = super().__new__(cls, (x,))
+        result.scale = scale
+        return result
+
+
+class ReadOnly(dict):
+    def __init__(self, x, scale):
+        super().__init__(x=x)
+        self.scale = scale
+
+    def __setitem__(self, key, value):
+        raise TypeError("read-only")
+
+
+@both_modes
+@pytest.mark.parametrize(("kind", "key"), [(Entries, "x"), (Scaled, 0), (ReadOnly, "x")])
+def test_containers_with_constructors_of_their_own(reentrant, kind, key):
+    def program(wrap):
+        x = leaf(3)
+        result = wrap(lambda batch: kind((batch[key] * batch.scale).sin(), 1))(kind(x * 2, 3))
+        return torch.autograd.grad(result[key].sum(), x), []
+
+    assert_as_plain(program, reentrant)
+
+
+def test_a_list_that_is_passed_twice_stays_one_list():
+    def f(x, written, read):
+        written.append(x.sin())
+        return read[-1].exp()
+
+    def program(wrap):
+        x, cache = leaf(3), []
+        return torch.autograd.grad(wrap(f)(x, cache, cache).sum(), x), []
+
+    assert_as_plain(program, reentrant=False)
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_a_custom_backward_finds_the_attributes_of_a_saved_weight(trainable):
+    class ScaledProduct(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x * weight * weight.scale
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x, weight = ctx.saved_tensors
+            return gradient * weight * weight.scale, gradient * x * weight.scale
+
+    def program(wrap):
+        weight, x = nn.Parameter(torch.randn(3), requires_grad=trainable), leaf(3)
+        weight.scale = 0.125
+        wrap(lambda x: ScaledProduct.apply(x.sin(), weight).cos())(x).sum().backward()
+        return [x.grad, weight.grad], []
+
+    assert_as_plain(program, reentrant=False)

@@ -6,7 +6,7 @@ import numpy
 import pytest
 import torch
 from checkpoint_support import assert_as_plain, both_modes, leaf, mlp
-from support import same_bits
+from support import peak_of, same_bits
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -88,7 +88,7 @@ def test_a_tensor_that_gets_other_memory_or_another_shape(reentrant, make):
 
 @pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad])
 def test_a_fused_step_between_two_backwards_is_noticed(optimizer):
-    table, other = nn.Embedding(50_000, 64), nn.Linear(2, 2)  # the rows below lie outside the sample that is hashed
+    table, other = nn.Embedding(50_000, 64), nn.Linear(2, 2)
     other(torch.ones(2)).sum().backward()
     y = checkpoint(lambda rows: table(rows).tanh())(torch.tensor([50, 51, 100]))
     optimizer(other.parameters(), lr=0.5, fused=True).step()
@@ -160,7 +160,7 @@ def test_a_list_argument_grows_once(reentrant):
 
 
 @both_modes
-@pytest.mark.parametrize("width", [4, 600])  # large weights are told apart by more than their contents
+@pytest.mark.parametrize("width", [4, 600])
 @pytest.mark.parametrize("change", ["selector", "scalar", "bias", "data", "numpy", "eval", "cache", "random", "filled"])
 def test_a_second_run_that_differs_is_an_error(reentrant, width, change):
     layers, dropout, cache = [nn.Linear(width, width) for _ in range(2)], nn.Dropout(), []
@@ -193,12 +193,159 @@ def test_a_second_run_that_differs_is_an_error(reentrant, width, change):
         y.sum().backward()
 
 
-def test_one_changed_element_of_a_large_table_is_an_error():
-    table = torch.randn(1 << 20)
-    y = checkpoint(lambda x: (x + table).sin())(leaf(1))
-    table[2000] += 1
+@pytest.mark.parametrize("use", ["added", "looked up", "strided", "expanded", "argument", "cached", "sparse"])
+@pytest.mark.parametrize("write", ["in place", "data", "older array"])
+def test_one_changed_element_of_a_large_table_is_an_error(use, write):
+    tables, rows = {}, torch.tensor([2001])
+
+    def table():
+        if not tables:
+            tables["table"] = torch.rand(1 << 20)
+            tables["sparse"] = torch.sparse_coo_tensor(
+                torch.arange(1 << 20)[None], tables["table"], is_coalesced=True, check_invariants=False
+            )
+        return tables["table"]
+
+    def f(x, argument):
+        term = {
+            "looked up": lambda: table()[rows],
+            "strided": lambda: table()[1::2],
+            "expanded": lambda: table().expand(2, -1),
+            "argument": lambda: argument,
+            "sparse": lambda: tables["sparse"].to_dense(),
+        }.get(use, table)()
+        return (x + term).sin()
+
+    array = None if use == "cached" else table().numpy()
+    y = checkpoint(f)(leaf(1), table() if use == "argument" else None)
+    if write == "older array":
+        (table().numpy() if array is None else array)[2001] += 1
+    else:
+        (table().data if write == "data" else table())[2001] += 1
+    with pytest.raises(RuntimeError, match=MISMATCH + "|modified by an inplace"):
+        y.sum().backward()
+
+
+def test_swapped_frozen_tensors_are_an_error():
+    weights = [torch.zeros(1 << 20), torch.zeros(1 << 20)]
+    weights[1][2001] = 1
+    y = checkpoint(lambda x: (x + weights[0]).sin())(leaf(1))
+    weights.reverse()
     with pytest.raises(RuntimeError, match=MISMATCH):
         y.sum().backward()
+
+
+hidden = {"scale": 2.0}
+
+
+@torch.library.custom_op("checkpoint_test::scaled", mutates_args=())
+def scaled(x: torch.Tensor) -> torch.Tensor:
+    return x * hidden["scale"]
+
+
+class PartlyFilled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        scratch = torch.empty(1000)
+        scratch.numpy()[0] = hidden["scale"]
+        ctx.save_for_backward(scratch)
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0][0]
+
+
+def overwritten(x):
+    h = x * 2
+    array = h.detach().numpy()
+    h = h.add_(1)
+    array[0] = hidden["scale"]
+    return h.sin()
+
+
+CUSTOM_KERNELS = {
+    "operator": lambda x: x * scaled(x.detach()),
+    "saved buffer": PartlyFilled.apply,
+    "overwritten result": overwritten,
+}
+
+
+@pytest.mark.parametrize("f", CUSTOM_KERNELS.values(), ids=CUSTOM_KERNELS)
+def test_state_inside_a_custom_kernel(f, monkeypatch):
+    assert_as_plain(lambda wrap: (torch.autograd.grad(wrap(f)(x := leaf(5)).sum(), x), []), reentrant=False)
+    y = checkpoint(f)(leaf(5))
+    monkeypatch.setitem(hidden, "scale", 3.0)
+    with pytest.raises(RuntimeError, match=MISMATCH):
+        y.sum().backward()
+
+
+def test_a_saved_result_that_is_written_through_data_or_numpy():
+    def f(x):
+        y = x.exp()
+        tail = (x + torch.zeros(1 << 17, 1)).sum()
+        return y, tail
+
+    def written_in_the_tail(x):
+        y, tail = f(x)
+        y.detach().numpy()[0] = 5
+        return y.sum() + tail
+
+    def program(wrap):
+        x = leaf(3)
+        y = wrap(f)(x)[0]
+        y.data.mul_(2)
+        return [*torch.autograd.grad(y.sum(), x), *torch.autograd.grad(wrap(written_in_the_tail)(x), x)], []
+
+    assert_as_plain(program, reentrant=False)
+
+
+class FirstSet(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.is_set = how, False
+        if how != "registered":
+            self.register_buffer("mean", None)
+
+    def forward(self, x):
+        if self.how == "flag":
+            if not self.is_set:
+                self.mean, self.is_set = torch.randn(x.shape), True
+        elif getattr(self, "mean", None) is None:
+            self.register_buffer("mean", x.detach().mean(0))
+        elif self.how == "assigned":
+            self.mean = 0.9 * self.mean + 0.1 * x.detach().mean(0)
+        if self.how in ("in place", "registered"):
+            self.mean.lerp_(x.detach().amax(0), 0.1)
+        return (x - self.mean).sin()
+
+
+LAZY = {
+    "linear": lambda: nn.LazyLinear(5),
+    "convolution": lambda: nn.LazyConv1d(4, 1),
+    "batch norm": nn.LazyBatchNorm1d,
+    "cumulative batch norm": lambda: nn.LazyBatchNorm1d(momentum=None),
+    "instance norm": nn.LazyInstanceNorm1d,
+    **{how: lambda how=how: FirstSet(how) for how in ("assigned", "in place", "registered", "flag")},
+}
+
+
+@both_modes
+@pytest.mark.parametrize("make", LAZY.values(), ids=LAZY)
+def test_state_that_the_first_run_creates(reentrant, make):
+    def program(wrap):
+        block, x = nn.Sequential(nn.Dropout(0.2), make(), nn.Dropout(0.3), nn.Tanh()), leaf(3, 4, 5)
+        for _ in range(2):
+            wrap(block)(wrap(block)(x)).square().sum().backward()
+        return [x.grad, *block.parameters()], [block]
+
+    assert_as_plain(program, reentrant)
+
+
+def test_a_weight_that_is_only_set_to_itself_is_not_copied():
+    weight, x = torch.randn(512, 512), leaf(4, 512)
+    f = checkpoint(lambda h: (h @ weight.set_(weight)).tanh())
+    assert peak_of(lambda: f(x).sum().backward()) < weight.nbytes / 2
 
 
 @both_modes
@@ -212,6 +359,7 @@ def test_harmless_differences_are_allowed(reentrant):
             h = lazy(x * tables["angles"]) * torch.tensor([1.0, 2.0, 3.0, 4.0]).mul_(2)
             if not is_recomputing():
                 log.append(h.norm())
+                h.detach().numpy().sum()
             return h.sin()
 
         wrap(f)(x).sum().backward()
@@ -373,6 +521,28 @@ def test_weights_that_are_freed_between_forward_and_backward(reentrant, rows, wh
         return [x.grad], [block]
 
     assert_as_plain(program, reentrant)
+
+
+def test_a_weight_that_is_gathered_in_the_first_run_and_refilled_for_backward():
+    def program(wrap):
+        values, gathered, x = torch.randn(4, 4), [], leaf(3, 4)
+
+        def refill(_gradient):
+            gathered[0].untyped_storage().resize_(values.nbytes)
+            gathered[0].data.copy_(values)
+
+        def f(x):
+            if not gathered:
+                gathered.append(torch.empty(4, 4).copy_(values))
+            y = (x @ gathered[0]).sin()
+            if not is_recomputing():
+                gathered[0].untyped_storage().resize_(0)
+                y.register_hook(refill)
+            return y
+
+        return torch.autograd.grad(wrap(f)(x).sum(), x), []
+
+    assert_as_plain(program, reentrant=False)
 
 
 @both_modes

@@ -85,14 +85,17 @@ def test_it_takes_part_in_autograd(config):
 @selected_or_not
 @pytest.mark.parametrize("requires_grad", [False, True])
 @pytest.mark.parametrize("depth", [1, 3])
-def test_backward_by_hand(config, requires_grad, depth):
+@pytest.mark.parametrize("keeps_output", [False, True])
+def test_backward_by_hand(config, requires_grad, depth, keeps_output):
     def program(wrap):
         blocks, x, grad_output = nn.Sequential(*(noisy_block() for _ in range(depth))), leaf(4, 8), torch.randn(4, 8)
         if wrap is plain:
             blocks(x * 1).backward(grad_output)
             return [x.grad], [blocks]
         layer = CheckpointedLayer(blocks, 0, config) if depth == 1 else CheckpointedSequential(blocks, config)
-        layer.forward(x * 1 if requires_grad else x.detach())
+        outputs = [layer.forward(x * 1 if requires_grad else x.detach())]
+        if not keeps_output:
+            outputs.clear()
         gradient = layer.backward(grad_output)
         assert x.grad is None
         stats = layer.get_stats()
@@ -222,3 +225,20 @@ def test_inside_a_scope(config, by_hand):
         return gradients, [blocks]
 
     assert_as_plain(program, reentrant=False)
+
+
+@selected_or_not
+def test_a_dropped_output_takes_the_graph_with_it(config):
+    layer, x = CheckpointedLayer(three_sines, 0, config), leaf(1000)
+    assert memory_of(lambda: layer(three_sines(x)).sum().item())[1] == x.nbytes  # the layer's input
+    h = three_sines(x)
+    assert same_bits(layer.backward(torch.ones(1000)), torch.autograd.grad(three_sines(h).sum(), h)[0])
+
+
+@selected_or_not
+def test_a_layer_that_changed_after_its_output_was_dropped_is_an_error(config):
+    layer = CheckpointedLayer(nn.Linear(3, 3), 0, config)
+    layer(leaf(3))
+    layer.forward_fn.weight.data.add_(1)
+    with pytest.raises(RuntimeError, match="gave another result"):
+        layer.backward(torch.ones(3))
