@@ -41,7 +41,7 @@ def take_tensors(data: Any) -> tuple[Any, list[Tensor]]:
     return _snapshot(data, Tensor, take, {}), tensors
 
 
-def tensors_in(data: Any) -> list[Tensor]:
+def tensors_in(data: object) -> list[Tensor]:
     tensors: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:

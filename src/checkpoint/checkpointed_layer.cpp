@@ -64,22 +64,6 @@ struct LayerGraph {
   }
 };
 
-/// An edge that doesn't keep its node alive.
-class WeakEdge {
- public:
-  WeakEdge() = default;
-  explicit WeakEdge(const GraphEdge& edge) : index_(edge.input_nr) {
-    if (edge.is_valid()) node_.emplace(edge.function);
-  }
-
-  [[nodiscard]] bool was_valid() const { return node_.has_value(); }
-  [[nodiscard]] GraphEdge lock() const { return node_ ? GraphEdge(node_->lock(), index_) : GraphEdge(); }
-
- private:
-  std::optional<WeakNodePtr> node_;
-  uint32_t index_ = 0;
-};
-
 /// Lives as long as the node of a layer's output. Afterwards, nothing needs the graph that computed the input.
 class DetachInputsWithGraph {
  public:
@@ -108,6 +92,22 @@ void hold_until_backward(std::shared_ptr<Region> region, GraphNode& output) {
 }
 
 }  // namespace
+
+/// An edge that doesn't keep its node alive.
+class WeakEdge {
+ public:
+  WeakEdge() = default;
+  explicit WeakEdge(const GraphEdge& edge) : index_(edge.input_nr) {
+    if (edge.is_valid()) node_.emplace(edge.function);
+  }
+
+  [[nodiscard]] bool was_valid() const { return node_.has_value(); }
+  [[nodiscard]] GraphEdge lock() const { return node_ ? GraphEdge(node_->lock(), index_) : GraphEdge(); }
+
+ private:
+  std::optional<WeakNodePtr> node_;
+  uint32_t index_ = 0;
+};
 
 /// What a backward by hand needs of a forward. See Note [Backward by hand].
 struct PendingForward {

@@ -21,7 +21,8 @@ const at::Tensor& tangent_of(const at::Tensor& tensor) {
 
 void cut_edges(GraphNode& node, c10::function_ref<bool(const GraphEdge&)> is_cut);
 
-// Under `create_graph`, what a node saved brings back the edges that were cut from it, in the graph of its results.
+// With `create_graph=True`, a node's saved tensors become inputs of the graph that its backward builds, and they still
+// have their history. So the edges that were cut from the node reappear in that graph, and are cut there too.
 void cut_again_in_backward(GraphNode& node, const std::vector<GraphEdge>& edges) {
   std::vector<WeakNodePtr> targets;
   targets.reserve(edges.size());

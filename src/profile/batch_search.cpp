@@ -15,7 +15,7 @@ namespace slimgrad {
 namespace detail {
 namespace {
 
-// Trials go on until they have reached this size, and this share of the answer.
+// The trial batch doubles until it is at least 16, and at least a 64th of the predicted largest batch.
 constexpr int64_t kLeastLastTrial = 16;
 constexpr int64_t kAnswerPerLastTrial = 64;
 constexpr int64_t kBoundlessBatch = uint64_t{1} << 32U;
@@ -105,7 +105,7 @@ class BatchSearch {
     return {std::move(trial), saved_bytes};
   }
 
-  // Anew after each run, since the libraries' own memory grows as they are used.
+  // Called after each trial, since libraries such as oneDNN and cuBLAS take more memory as they are used.
   void measure_capacity() {
     capacity_bytes_ = static_cast<double>(meter_->live_bytes() + budget_under_limit(device_, limit_bytes_));
   }

@@ -66,6 +66,6 @@ def run(
     inputs: Sequence[Tensor],
     first: Callable[[], _Result],
     again: Callable[[list[Tensor]], object],
-    tensors_in: Callable[[_Result], list[Tensor]],
+    tensors_in: Callable[[object], list[Tensor]],
     /,
 ) -> _Result: ...

@@ -280,6 +280,16 @@ def test_state_inside_a_custom_kernel(f, monkeypatch):
         y.sum().backward()
 
 
+def test_an_operator_that_says_it_does_not_repeat_is_accepted():
+    @torch.library.custom_op("checkpoint_test::atomic", mutates_args=(), tags=[torch.Tag.nondeterministic_bitwise])
+    def atomic(x: torch.Tensor) -> torch.Tensor:
+        return x + 1e-6 * is_recomputing()
+
+    x = leaf(5)
+    checkpoint(lambda x: x * atomic(x.detach()))(x).sum().backward()
+    assert torch.allclose(x.grad, x, atol=1e-5)
+
+
 def test_a_saved_result_that_is_written_through_data_or_numpy():
     def f(x):
         y = x.exp()
