@@ -27,6 +27,12 @@ inline constexpr int64_t kMinBudget = std::numeric_limits<int64_t>::min();
 /// As `limit_bytes`: what the device or the container has.
 inline constexpr int64_t kAutoLimit = std::numeric_limits<int64_t>::min() + 1;
 
+/// What becomes of a step that can't stay within its budget or limit.
+enum class OnOverflow {
+  kRaise,  ///< Its forward throws BudgetError.
+  kWarn,   ///< It runs in as little memory as it can, and warns if no earlier step was as far over.
+};
+
 struct ScopeOptions {
   /// The most tensor bytes that forward and its backward may hold at once, above what was live when the step began.
   /// With neither this nor a limit, only the savings that cost next to nothing are made.
@@ -39,6 +45,7 @@ struct ScopeOptions {
   /// Saved tensors are always checked when they are recomputed. This checks every step on the way too, so that an
   /// error names the first operator that differs.
   bool verify = false;
+  OnOverflow on_overflow = OnOverflow::kRaise;
 };
 
 /// Of one step. Weights and other leaves aren't counted as saved.
@@ -59,7 +66,7 @@ struct ScopeStats {
 /// Prints a small table.
 std::ostream& operator<<(std::ostream& out, const ScopeStats& stats);
 
-/// Thrown at the end of forward for a budget that can't be met.
+/// Thrown for a budget that can't be met: when forward ends, or under a limit, as soon as forward would pass it.
 class BudgetError : public c10::OutOfMemoryError {
  public:
   BudgetError(std::string message, int64_t needed_bytes);
@@ -67,7 +74,7 @@ class BudgetError : public c10::OutOfMemoryError {
   /// The message alone, without a stack trace.
   [[nodiscard]] const char* what() const noexcept override { return what_without_backtrace(); }
 
-  /// A budget that works.
+  /// A budget that works. If a limit stopped forward early, it covers only the part that had run.
   int64_t needed_bytes;
 };
 

@@ -4,6 +4,7 @@
 
 #include "bindings.h"
 #include "rules/op_rule.h"
+#include "scope/dispatcher.h"
 #include "scope/state.h"
 #include "scope/step.h"
 #include "torch/intercept.h"
@@ -49,9 +50,13 @@ class Entered {
       const py::gil_scoped_release no_gil;
       has_failed ? guard_.abandon() : guard_.leave();
     } catch (const BudgetError&) {
-      for (const auto& [key, callback] : on_refusal) callback();
+      undo();
       throw;
     }
+  }
+
+  void undo() {
+    for (const auto& [key, callback] : std::exchange(on_refusal, py::dict())) callback();
   }
 
   /// The outermost comes first.
@@ -80,6 +85,27 @@ class Entered {
   std::thread::id thread_ = std::this_thread::get_id();
 };
 
+// The exception's class is Python's, since it derives from torch.OutOfMemoryError.
+void set_python_error(const BudgetError& error) {
+  const py::object type = py::module_::import("slimgrad").attr("BudgetError");
+  // Lightning's finder goes by these words, and not by the exception's class. Others rebuild the error from its text.
+  const std::string hint =
+      c10::str(" Batch-size finders treat this like \"CUDA out of memory\". (needed_bytes=", error.needed_bytes, ")");
+  py::set_error(type, type(error.what() + hint, error.needed_bytes));
+}
+
+void raise_in_operator(const BudgetError& error, bool was_undone) {
+  const py::gil_scoped_acquire gil;
+  const std::vector<Entered*> blocks = Entered::on_this_thread();
+  if (blocks.empty()) return;  // C++ code has entered the scope
+  if (was_undone) {
+    const Paused paused;
+    blocks.front()->undo();
+  }
+  set_python_error(error);
+  throw py::error_already_set();
+}
+
 }  // namespace
 
 void bind_scope(py::module_& parent) {
@@ -90,18 +116,15 @@ void bind_scope(py::module_& parent) {
   module.attr("INTERCEPT_KEY") = detail::kInterceptKey;
   module.def("parse_bytes", parse_bytes);
   module.def("empty_cache", empty_cache, NoGil());
+  module.def("note_world_size", detail::note_world_size);
   module.def("keep", keep, NoGil());
   module.def("replayable_operators", detail::operators_listed_as_repeating);
 
-  // The exception's class is Python's, since it derives from torch.OutOfMemoryError.
   py::register_local_exception_translator([](std::exception_ptr error) {
     try {
       std::rethrow_exception(std::move(error));
     } catch (const BudgetError& budget_error) {
-      const py::object type = py::module_::import("slimgrad").attr("BudgetError");
-      // Lightning's finder goes by these words, and not by the exception's class.
-      const std::string hint = " Batch-size finders treat this like \"CUDA out of memory\".";
-      py::set_error(type, type(budget_error.what() + hint, budget_error.needed_bytes));
+      set_python_error(budget_error);
     }
   });
 
@@ -128,12 +151,21 @@ void bind_scope(py::module_& parent) {
 
   py::class_<Scope>(module, "Scope")
       .def(py::init([](std::optional<int64_t> budget_bytes, std::optional<int64_t> limit_bytes,
-                       std::optional<std::string> offload,
-                       bool verify) { return Scope({budget_bytes, limit_bytes, std::move(offload), verify}); }))
+                       std::optional<std::string> offload, bool verify, bool warns) {
+        return Scope(
+            {budget_bytes, limit_bytes, std::move(offload), verify, warns ? OnOverflow::kWarn : OnOverflow::kRaise});
+      }))
       .def("enter",
            [](const Scope& scope, const py::object& wrapper) { return std::make_unique<Entered>(scope, wrapper); })
       .def("stats", &Scope::stats, NoGil())
       .def("explain", &Scope::explain, NoGil())
+      .def(
+          "check_room_for_optimizer",
+          [](const Scope& scope, c10::Device device, int64_t bytes, const std::string& name) {
+            const c10::WarningUtils::WarningHandlerGuard handled(detail::Step::device_warning_handler);
+            detail::ScopeState::of(scope).check_room_for_optimizer(device, bytes, name);
+          },
+          NoGil())
       .def("evict_everything", [](const Scope& scope) { detail::ScopeState::of(scope).evict_everything(); });
 
   struct Pause {
@@ -144,6 +176,7 @@ void bind_scope(py::module_& parent) {
   });
 
   detail::Step::device_warning_handler = new WarnInPython;
+  detail::ScopeDispatcher::before_error_in_operator = raise_in_operator;
   install_module_finder(module);
 }
 

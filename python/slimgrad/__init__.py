@@ -7,6 +7,7 @@ from . import _overrides, accumulators, callbacks, device, iterations, nn, steps
 from ._C.checkpoint import CheckpointConfig, CheckpointStats, CheckpointStrategy
 from ._checkpointed_layer import CheckpointedLayer, CheckpointedSequential
 from ._checkpointing import checkpoint, checkpoint_sequential, is_recomputing
+from ._command.children import join_parents_run as _join_parents_run
 from ._exports import adopt_exports as _adopt_exports
 from ._initialization import skip_init
 from ._modules import AutoDeviceModule, get_module_device, get_module_dtype
@@ -57,3 +58,4 @@ __all__: list[str] = [
 ]
 
 _adopt_exports(globals())
+_join_parents_run()

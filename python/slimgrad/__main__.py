@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from ._command.children import passed_to_children
 from ._command.doctor import examine
 from ._command.forwards import around_forwards
 from ._command.script import run_script
@@ -24,6 +25,9 @@ def _make_parser() -> argparse.ArgumentParser:
         sizes.add_argument("--limit", metavar="SIZE", help="the most that the process may hold in all, or auto")
         command.add_argument("--offload", metavar="PLACE", help="cpu or a folder, for tensors that are dear to redo")
         command.add_argument("--verify", action="store_true", help="check each recomputed value against a checksum")
+        command.add_argument(
+            "--on-overflow", choices=("raise", "warn"), default="raise", help="for a step that can't fit"
+        )
         command.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="then the script's arguments")
         if name == "profile":
             command.add_argument("--html", type=Path, metavar="FILE", help="also write the profile as a page")
@@ -45,16 +49,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     page = args.html.absolute() if args.command == "profile" and args.html else None
     if page and (page.is_dir() or not page.parent.is_dir()):
         parser.error(f"--html {args.html} is not a file in a folder that exists")
-    options = args.budget, args.limit, args.offload, args.verify
+    options = args.budget, args.limit, args.offload, args.verify, args.on_overflow
     try:
         scope = (
-            Scope(*options) if args.command == "run" or any(option not in (None, False) for option in options) else None
+            Scope(*options)
+            if args.command == "run" or any(option not in (None, False, "raise") for option in options)
+            else None
         )
     except (ValueError, OSError, RuntimeError) as error:
         parser.error(str(error).removeprefix("slimgrad: "))
 
     with contextlib.ExitStack() as stack:
         before = stack.enter_context(ScriptProfile(page)).before_forward if args.command == "profile" else None
+        if scope is not None:
+            stack.enter_context(passed_to_children(options))
         stack.enter_context(around_forwards(scope, before))
         run_script(script)
     return 0

@@ -1,20 +1,26 @@
 """A memory budget around any code."""
 
 import contextlib
+import functools
 import numbers
 import os
 import re
 import warnings
-from typing import Any, TypeVar
+import weakref
+from typing import Any, Literal, TypeVar
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import _ranks
 from ._checks import check_flags
+from ._compiling import runs_eagerly
 from ._native import _C
+from ._optimizers import bytes_of_next_step
 
 Size = int | str | None
 OffloadTarget = str | os.PathLike[str] | None
+OnOverflow = Literal["raise", "warn"]
 ScopeStats = _C.scope.ScopeStats
 # As `offload`, these are more likely meant as a device or a switch than as the name of a new folder.
 _NOT_A_FOLDER = (
@@ -25,11 +31,13 @@ _TensorT = TypeVar("_TensorT", bound=torch.Tensor)
 
 
 class BudgetError(torch.OutOfMemoryError):
-    """Raised at the end of forward for a budget that can't be met. `needed_bytes` is a budget that works."""
+    """Raised in forward for a budget or a limit that can't be met. `needed_bytes` is a budget that works."""
 
     def __init__(self, message: str, needed_bytes: int = 0) -> None:
         super().__init__(message)  # one argument, which is what Accelerate's batch-size finder expects
-        self.needed_bytes = needed_bytes
+        # A DataLoader, DataParallel and RPC rebuild an error from its text alone.
+        in_text = re.findall(r"\(needed_bytes=(\d+)\)", str(message))
+        self.needed_bytes = needed_bytes or (int(in_text[-1]) if in_text else 0)
 
 
 def _to_bytes(argument: str, size: object, word: str, word_bytes: int) -> int | None:
@@ -66,13 +74,31 @@ def _to_place(offload: object) -> bytes | None:
     )
 
 
-def _load_scope(budget: Size, limit: Size, offload: OffloadTarget, verify: bool) -> "Scope":
+def _load_scope(
+    budget: Size, limit: Size, offload: OffloadTarget, verify: bool, on_overflow: OnOverflow = "raise"
+) -> "Scope":
     """Pickles refer to this by name. A model must open on a machine that lacks its folder."""
     try:
-        return Scope(budget, limit, offload, verify)
+        return Scope(budget, limit, offload, verify, on_overflow)
     except ValueError as error:
         warnings.warn(f"{error} This copy of the scope won't offload.", stacklevel=1)
-        return Scope(budget, limit, None, verify)
+        return Scope(budget, limit, None, verify, on_overflow)
+
+
+_limited_scopes: "weakref.WeakSet[Scope]" = weakref.WeakSet()
+
+
+@runs_eagerly
+def _check_room_for(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if not torch.compiler.is_compiling() and _limited_scopes:
+        for device, size in bytes_of_next_step(optimizer).items():
+            for scope in list(_limited_scopes):
+                scope._native.check_room_for_optimizer(device, size, type(optimizer).__name__)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_check_room_for)
 
 
 class Scope(_C.Block):
@@ -89,6 +115,8 @@ class Scope(_C.Block):
         offload: "cpu" (from an accelerator to host memory) or a folder: a third place for a saved tensor, used under
             a budget where that is cheaper than recomputing it.
         verify: Checks each recomputed value against a checksum of the original.
+        on_overflow: For a step that can't fit, "raise" gives a `BudgetError`. With "warn" the step runs in as little
+            memory as it can, and warns if no earlier step was as far over.
     """
 
     def __init__(
@@ -97,28 +125,41 @@ class Scope(_C.Block):
         limit: Size = None,
         offload: OffloadTarget = None,
         verify: bool = False,
+        on_overflow: OnOverflow = "raise",
     ) -> None:
         if budget is not None and limit is not None:
             raise ValueError(f"slimgrad: give a budget or a limit, not both (budget={budget!r}, limit={limit!r}).")
         check_flags("Scope", verify=verify)
-        self._arguments = budget, limit, offload, verify
+        if not isinstance(on_overflow, str) or on_overflow not in ("raise", "warn"):
+            raise ValueError(f'slimgrad: on_overflow={on_overflow!r} is not known. Give "raise" or "warn".')
+        self._arguments = budget, limit, offload, verify, on_overflow
         self._native = _C.scope.Scope(
             _to_bytes("budget", budget, "min", _C.scope.MIN_BUDGET),
             _to_bytes("limit", limit, "auto", _C.scope.AUTO_LIMIT),
             _to_place(offload),
             bool(verify),
+            on_overflow == "warn",
         )
+        if limit is not None:
+            _limited_scopes.add(self)
+            _watch_optimizers()
 
     def _open(self) -> "_C.scope.Entered | None":
         if torch.compiler.is_compiling():  # see _compiling.py
             return None
+        if self._has_limit and torch.distributed.is_available() and torch.distributed.is_initialized():
+            _C.scope.note_world_size(torch.distributed.get_world_size())
         entered = self._native.enter(self)
         _ranks.note_scope(entered)
         return entered
 
     @property
+    def _has_limit(self) -> bool:
+        return self._arguments[1] is not None
+
+    @property
     def _can_refuse(self) -> bool:
-        budget, limit, _, _ = self._arguments
+        budget, limit, *_ = self._arguments
         return limit is not None or _to_bytes("budget", budget, "min", 0) not in (None, 0)
 
     def stats(self, worst: bool = False) -> "_C.scope.ScopeStats":
@@ -133,8 +174,12 @@ class Scope(_C.Block):
         return Scope if self._arguments[2] is None else _load_scope, self._arguments  # a copy learns for itself
 
     def __repr__(self) -> str:
-        names = "budget", "limit", "offload", "verify"
-        given = [f"{name}={value!r}" for name, value in zip(names, self._arguments, strict=True) if value]
+        names = "budget", "limit", "offload", "verify", "on_overflow"
+        given = [
+            f"{name}={value!r}"
+            for name, value in zip(names, self._arguments, strict=True)
+            if value and value != "raise"
+        ]
         return f"Scope({', '.join(given)})"
 
 

@@ -39,10 +39,15 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def _applies(scope: Scope) -> bool:
+    """A budget is for training, but a limit holds in evaluation too."""
+    return torch.is_grad_enabled() or (scope._has_limit and torch._C._current_graph_task_id() == -1)
+
+
 def _run_in(scopes: Sequence[Scope | None], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     outer = _thread.scopes
-    scope = next((scope for scope in scopes if scope is not None and scope not in outer), None)
-    if scope is None or not torch.is_grad_enabled():
+    scope = next((scope for scope in scopes if scope is not None and scope not in outer and _applies(scope)), None)
+    if scope is None:
         return function(*args, **kwargs)
     try:
         _thread.scopes = (*outer, scope)
@@ -183,7 +188,8 @@ class _ModuleCall:
             scopes += [forward.scope for forward in self.around()]
         if _ATTRIBUTE in vars(module):
             forward = _own_forward(module)
-            if vars(module).get("forward") is not forward:
+            # FSDP gathers a module's weights in a hook, before its `forward`.
+            if vars(module).get("forward") is not forward or hasattr(type(module), "unshard"):
                 scopes.append(forward.scope)
         return scopes
 
@@ -309,15 +315,17 @@ def slim(model: _ModuleT, budget: Size = None, **scope_options: Any) -> _ModuleT
     """Runs each call of `model`, or of a module in it, in a `Scope(budget, **scope_options)`. Returns the same object.
 
     Its type, parameter names, state dict and the signature of its `forward` stay as they are. A second call replaces
-    the options. Without grad mode, the model runs as before. Given a `DataParallel` or `DistributedDataParallel`, it
+    the options. Without grad mode, only a limit applies. Given a `DataParallel` or `DistributedDataParallel`, it
     slims the module inside.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"slimgrad.slim takes a torch.nn.Module, not {type(model).__name__}. For other code, use a Scope."
         )
-    if unknown := sorted(scope_options.keys() - {"limit", "offload", "verify"}):
-        raise TypeError(f"slimgrad.slim has no option {unknown[0]!r}. It takes budget, limit, offload and verify.")
+    if unknown := sorted(scope_options.keys() - {"limit", "offload", "verify", "on_overflow"}):
+        raise TypeError(
+            f"slimgrad.slim has no option {unknown[0]!r}. It takes budget, limit, offload, verify and on_overflow."
+        )
     _attach(_inside_wrapper(model), Scope(budget, **scope_options))
     return model
 

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "memory/page_pool.h"
+#include "memory/resident.h"
 #include "torch/threads.h"
 
 namespace slimgrad {
@@ -63,9 +64,13 @@ class CountingAllocator final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t size) override {
     const bool pooled = size >= PagePool::kLeastBytes && is_pooling();
-    if (size == 0 || !(pooled || counting_.load(std::memory_order_relaxed))) return inner_.allocate(size);
+    const bool is_plain = size == 0 || !(pooled || counting_.load(std::memory_order_relaxed));
     const auto bytes = static_cast<int64_t>(size);
-    const Charge charge = announce(bytes);
+    const Charge charge = is_plain ? Charge() : announce(bytes);
+    if (ResidentCeiling::is_look_due(bytes)) {
+      ResidentCeiling::look(pooled ? std::max<int64_t>(bytes - idle_pool_bytes(), 0) : bytes);
+    }
+    if (is_plain) return inner_.allocate(size);
     void* address = pooled ? with_pool([&](PagePool& pool) { return pool.allocate(size); }) : nullptr;
     c10::DataPtr memory;
     if (address != nullptr) {
@@ -119,9 +124,15 @@ class CountingAllocator final : public c10::Allocator {
     if (--leases_ == 0) with_pool([](PagePool& pool) { pool.trim(0); });
   }
 
+  void cap_pool(size_t idle_bytes) {
+    const std::scoped_lock lock(mutex_);
+    pool_.trim(most_idle_bytes_ = idle_bytes);
+  }
+
   void note_step() {
     const std::scoped_lock lock(mutex_);
     is_forked_worker_ = false;
+    most_idle_bytes_ = std::numeric_limits<size_t>::max();
     if (++steps_since_trim_ < kStepsPerTrim * leases_) return;
     steps_since_trim_ = 0;
     pool_.trim_unused();
@@ -163,11 +174,12 @@ class CountingAllocator final : public c10::Allocator {
       }
     }
     if (block.bytes == 0) return self.inner_.raw_deallocate(address);
+    if (ResidentCeiling::is_look_due(block.bytes)) ResidentCeiling::look(0);
     if (block.memory) return;
     c10::profiledCPUMemoryReporter().Delete(address);
     self.with_pool([&](PagePool& pool) {
       pool.deallocate(address, block.bytes);
-      if (!self.is_pooling()) pool.trim(0);
+      pool.trim(self.is_pooling() ? self.most_idle_bytes_ : 0);
     });
   }
 
@@ -223,6 +235,7 @@ class CountingAllocator final : public c10::Allocator {
   std::atomic<bool> is_forked_worker_ = false;  // from a fork until the child runs a step of its own
   std::mutex mutex_;
   PagePool pool_;
+  size_t most_idle_bytes_ = std::numeric_limits<size_t>::max();
   int steps_since_trim_ = 0;
   uint64_t serial_ = 0;
   std::vector<Account*> accounts_;
@@ -278,10 +291,18 @@ int64_t idle_pool_bytes() {
       [](PagePool& pool) { return static_cast<int64_t>(pool.idle_bytes()); });
 }
 
+void trim_pool(int64_t idle_bytes) {
+  CountingAllocator::instance().with_pool([&](PagePool& pool) { pool.trim(idle_bytes); });
+}
+
+void cap_pool(int64_t idle_bytes) {
+  CountingAllocator::instance().cap_pool(idle_bytes);
+}
+
 }  // namespace detail
 
 void empty_cache() {
-  detail::CountingAllocator::instance().with_pool([](detail::PagePool& pool) { pool.trim(0); });
+  detail::trim_pool(0);
 }
 
 }  // namespace slimgrad

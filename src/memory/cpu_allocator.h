@@ -26,4 +26,10 @@ class PagePoolLease {
 /// What the pool holds for later, which is resident and yet free.
 int64_t idle_pool_bytes();
 
+/// Returns the pool's idle pages to the system, all but `idle_bytes`.
+void trim_pool(int64_t idle_bytes);
+
+/// From now until the next step or the next call, the pool keeps no more idle pages than that.
+void cap_pool(int64_t idle_bytes);
+
 }  // namespace slimgrad::detail

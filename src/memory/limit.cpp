@@ -1,15 +1,16 @@
 #include "memory/limit.h"
 
+#include <ATen/DeviceAccelerator.h>
 #include <slimgrad/bytes.h>
+#include <sys/resource.h>
 
 #include <algorithm>
-#include <fstream>
+#include <cstdlib>
 #include <limits>
-#include <sstream>
-#include <string>
 
 #include "memory/accelerator_meter.h"
 #include "memory/cpu_allocator.h"
+#include "memory/proc_file.h"
 
 namespace slimgrad::detail {
 namespace {
@@ -17,20 +18,11 @@ namespace {
 namespace fs = std::filesystem;
 
 // Left free for what tensor bytes don't show: the allocator's slack, kernels' own buffers, the interpreter.
-constexpr int64_t kRoomPerSlackByte = 10;
+constexpr double kSlackShare = 0.1;
 constexpr int64_t kHostSlackBytes = 48_MiB;
+constexpr int64_t kNoBound = std::numeric_limits<int64_t>::max();
 
-/// The number after `key` in a file of "key number" lines, or without a key, the file's only number.
-std::optional<int64_t> read_number(const fs::path& path, std::string_view key = {}) {
-  std::ifstream file(path);
-  for (std::string line; std::getline(file, line);) {
-    std::istringstream words(line);
-    std::string first;
-    if (!key.empty() && (!(words >> first) || first != key)) continue;
-    if (int64_t number = 0; words >> number) return number;
-  }
-  return std::nullopt;
-}
+std::atomic<int64_t> noted_world_size = 1;
 
 struct ControlGroupFiles {
   const char* mount;
@@ -43,25 +35,50 @@ constexpr ControlGroupFiles kGroupsV2{"sys/fs/cgroup", "memory.max", "memory.cur
 constexpr ControlGroupFiles kGroupsV1{"sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes",
                                       "total_active_file", "total_inactive_file"};
 
-// A parent's limit binds too. In a container, the group's own folder is mounted as the root.
+// A parent's limit binds too. In a container, the group's own folder is mounted as the root, and only version 1's
+// `hierarchical_memory_limit` tells of the parents. Above version 2's `memory.high`, the kernel throttles the group.
 int64_t room_in_groups(const fs::path& root, const ControlGroupFiles& files, fs::path group) {
-  int64_t room = std::numeric_limits<int64_t>::max();
+  int64_t room = kNoBound;
   for (;; group = group.parent_path()) {
     const fs::path folder = root / files.mount / group.relative_path();
-    if (const auto limit = read_number(folder / files.limit)) {
+    const int64_t limit = std::min(
+        {read_number(folder / files.limit).value_or(kNoBound), read_number(folder / "memory.high").value_or(kNoBound),
+         read_number(folder / "memory.stat", "hierarchical_memory_limit").value_or(kNoBound)});
+    if (limit != kNoBound) {
       const int64_t cache = read_number(folder / "memory.stat", files.active_cache).value_or(0) +
                             read_number(folder / "memory.stat", files.inactive_cache).value_or(0);
-      room = std::min(room, *limit - std::max<int64_t>(read_number(folder / files.usage).value_or(0) - cache, 0));
+      room = std::min(room, limit - std::max<int64_t>(read_number(folder / files.usage).value_or(0) - cache, 0));
     }
     if (!group.has_relative_path()) return room;
   }
 }
 
+/// What `ulimit -v`, `-d` and `-m` leave. Linux doesn't enforce the last, but batch systems state their limit in it.
+int64_t room_under_ulimits() {
+  int64_t room = kNoBound;
+  for (const auto& [resource, usage] :
+       {std::pair(RLIMIT_AS, "VmSize:"), std::pair(RLIMIT_DATA, "VmData:"), std::pair(RLIMIT_RSS, "VmRSS:")}) {
+    rlimit limit{};
+    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur >= static_cast<rlim_t>(kNoBound)) continue;
+    const int64_t used_bytes = read_number("/proc/self/status", usage).value_or(0) * 1_KiB;
+    room = std::min(room, static_cast<int64_t>(limit.rlim_cur) - used_bytes);
+  }
+  return room;
+}
+
+/// The number that the first of these variables to have one starts with, or 0.
+int64_t count_in_environment(std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    const char* const value = std::getenv(name);
+    if (const int64_t count = value != nullptr ? std::strtol(value, nullptr, 10) : 0; count > 0) return count;
+  }
+  return 0;
+}
+
 int64_t host_room(std::optional<int64_t> limit_bytes) {
-  if (!limit_bytes) return available_host_bytes() - kHostSlackBytes;
-  const auto resident_kib = read_number("/proc/self/status", "VmRSS:");
-  TORCH_CHECK(resident_kib, "slimgrad: a limit needs /proc to see resident memory. Give a budget instead.");
-  return *limit_bytes - *resident_kib * 1024 - kHostSlackBytes;
+  const int64_t free_bytes = limit_bytes ? *limit_bytes - resident_bytes()
+                                         : std::min(available_host_bytes() / ranks_on_host(), room_under_ulimits());
+  return free_bytes - kHostSlackBytes;
 }
 
 int64_t accelerator_room(c10::Device device, std::optional<int64_t> limit_bytes) {
@@ -96,14 +113,85 @@ int64_t available_host_bytes(const fs::path& root) {
   return room;
 }
 
+int64_t ranks_on_host() {
+  // torchrun, DeepSpeed and Accelerate; Open MPI; MPICH and Intel MPI; MVAPICH.
+  const int64_t stated = count_in_environment(
+      {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE"});
+  if (stated > 0) return stated;
+  // Lightning says only how many ranks there are in all, and Slurm's one task may start several ranks.
+  const int64_t hosts = std::max<int64_t>(count_in_environment({"SLURM_STEP_NUM_NODES", "SLURM_NNODES", "NNODES"}), 1);
+  int64_t ranks = (std::max<int64_t>(count_in_environment({"WORLD_SIZE"}), noted_world_size) + hosts - 1) / hosts;
+  if (ranks > 1 && at::accelerator::deviceCount() > 1) ranks = std::min<int64_t>(ranks, at::accelerator::deviceCount());
+  return std::max(ranks, count_in_environment({"SLURM_STEP_TASKS_PER_NODE"}));
+}
+
+void note_world_size(int64_t ranks) {
+  noted_world_size = std::max<int64_t>(ranks, 1);
+}
+
+int64_t budget_in_room(int64_t room_bytes) {
+  return std::max<int64_t>(room_bytes - static_cast<int64_t>(kSlackShare * static_cast<double>(room_bytes)), 1);
+}
+
+int64_t room_for_budget(int64_t budget_bytes) {
+  return budget_bytes + static_cast<int64_t>(kSlackShare / (1 - kSlackShare) * static_cast<double>(budget_bytes));
+}
+
 int64_t budget_under_limit(c10::Device device, std::optional<int64_t> limit_bytes) {
-  const int64_t room = room_on(device, limit_bytes);
-  return std::max<int64_t>(room - room / kRoomPerSlackByte, 1);
+  return budget_in_room(room_on(device, limit_bytes));
 }
 
 int64_t limit_shortfall(c10::Device device, std::optional<int64_t> limit_bytes, int64_t budget_bytes,
                         int64_t live_bytes) {
-  return budget_bytes + budget_bytes / (kRoomPerSlackByte - 1) - room_on(device, limit_bytes) - live_bytes;
+  return room_for_budget(budget_bytes) - room_on(device, limit_bytes) - live_bytes;
+}
+
+Limit::~Limit() {
+  if (idle_bytes_between_steps_ > 0) cap_pool(kNoBound);
+}
+
+std::string Limit::name() const {
+  return bytes_ ? "a limit of " + format_bytes(*bytes_) : "the automatic limit";
+}
+
+int64_t Limit::measure_room(c10::Device device) {
+  const int64_t room_bytes = room_on(device, bytes_);
+  if (!device.is_cpu()) {
+    is_for_accelerator_ = true;
+    ceiling_.lift();
+    excess_before_step_ = 0;
+  } else if (applies_on(device)) {
+    ceiling_.set(bytes_ ? *bytes_ : resident_bytes() - idle_pool_bytes() + room_bytes + kHostSlackBytes);
+    cap_pool(kNoBound);
+  }
+  return room_bytes;
+}
+
+int64_t Limit::begin_step(c10::Device device) {
+  if (applies_on(at::kCPU)) excess_before_step_ = std::max<int64_t>(excess_before_step_, take_excess_bytes());
+  const int64_t room_bytes = measure_room(device);
+  idle_bytes_between_steps_ = std::max<int64_t>(room_bytes - budget_in_room(room_bytes), 1);
+  return room_bytes;
+}
+
+int64_t Limit::excess_with(c10::Device device, int64_t bytes) const {
+  if (device.is_cpu() == is_for_accelerator_) return 0;
+  return std::max<int64_t>(bytes - room_on(device, bytes_) - (device.is_cpu() ? kHostSlackBytes : 0), 0);
+}
+
+int64_t Limit::take_repeated_excess_bytes() {
+  if (excess_before_step_ == 0 || excess_before_last_step_ == 0) return 0;
+  return std::max(excess_before_step_.exchange(0), excess_before_last_step_.exchange(0));
+}
+
+int64_t Limit::end_backward() {
+  end_step();
+  return excess_before_last_step_ = excess_before_step_.exchange(0);
+}
+
+// Nothing tells us when NumPy or Python allocates, so between steps the pool keeps no more than the slack.
+void Limit::end_step() const {
+  if (applies_on(at::kCPU)) cap_pool(idle_bytes_between_steps_);
 }
 
 }  // namespace slimgrad::detail

@@ -96,12 +96,7 @@ class StorageOnHost final : public OffloadedStorage {
 class HostBackend final : public OffloadBackend {
  public:
   HostBackend() {
-    // Each rank of a machine has a pool, and pinned memory can't be swapped out.
-    const char* const ranks = std::getenv("LOCAL_WORLD_SIZE");
-    const char* const bound = std::getenv("SLIMGRAD_PINNED_MEMORY");
-    most_bytes_ = bound != nullptr ? parse_bytes(bound)
-                                   : available_host_bytes() / 2 /
-                                         std::max(ranks != nullptr ? std::strtol(ranks, nullptr, 10) : 1, 1L);
+    if (const char* const bound = std::getenv("SLIMGRAD_PINNED_MEMORY")) most_bytes_ = parse_bytes(bound);
   }
 
   [[nodiscard]] bool relieves(c10::Device device) const override { return !device.is_cpu(); }
@@ -111,7 +106,7 @@ class HostBackend final : public OffloadBackend {
     std::shared_ptr<CopyLane> lane = lane_of(storage.device());
     std::vector<at::Tensor> buffers = lane->pool.take(bytes_of(storage));
     if (!buffers.empty()) return std::make_unique<StorageOnHost>(std::move(lane), std::move(buffers), storage);
-    note_failure("the pool of " + format_bytes(most_bytes_) + " is used up (SLIMGRAD_PINNED_MEMORY sets its size)",
+    note_failure("the pool of " + format_bytes(*most_bytes_) + " is used up (SLIMGRAD_PINNED_MEMORY sets its size)",
                  bytes_of(storage));
     return nullptr;
   }
@@ -125,12 +120,15 @@ class HostBackend final : public OffloadBackend {
   std::shared_ptr<CopyLane> lane_of(c10::Device device) {
     const std::scoped_lock lock(mutex_);
     std::shared_ptr<CopyLane>& lane = lanes_[device];
-    if (!lane) lane = std::make_shared<CopyLane>(device, most_bytes_);
+    // Each rank of a machine has a pool, and pinned memory can't be swapped out. Trainers start their ranks after the
+    // scope has been made, so the share is worked out no sooner than this.
+    if (!most_bytes_) most_bytes_ = available_host_bytes() / 2 / ranks_on_host();
+    if (!lane) lane = std::make_shared<CopyLane>(device, *most_bytes_);
     return lane;
   }
 
   std::string name_ = "host memory";
-  int64_t most_bytes_;
+  std::optional<int64_t> most_bytes_;
   std::mutex mutex_;
   std::unordered_map<c10::Device, std::shared_ptr<CopyLane>> lanes_;
 };

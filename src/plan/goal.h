@@ -33,6 +33,8 @@ struct Goal {
   /// For tests of exactness: evict whatever can be, as soon as it can be, whatever it costs.
   bool evict_everything = false;
   Offload offload;
+  /// With kBudget: also makes the evictions of kFree, however much room there is. A limit is a bound, not an allowance.
+  bool evicts_cheap_values = false;
 
   bool operator==(const Goal&) const = default;
 };

@@ -77,6 +77,10 @@ class Planner {
     if (goal_.evict_everything || trace_->ops.empty()) return greedy_plan(goal_);
     if (goal_.kind == Goal::Kind::kFree) return no_budget_plan();
     if (goal_.kind == Goal::Kind::kLeast) return least_plan(0);
+    if (goal_.evicts_cheap_values) {  // The search would hold them, since that is faster.
+      Plan roomy = greedy_plan(with_budget(goal_, kUnlimited));
+      if (roomy.peak_bytes <= goal_.budget_bytes) return greedy_plan(goal_);
+    }
     std::optional<Plan> best = try_greedy(goal_.budget_bytes);
     refine(best, goal_.budget_bytes);
     if (best) return std::move(*best);

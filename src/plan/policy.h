@@ -74,6 +74,9 @@ class Policy {
   Settings settings_;
 };
 
+/// The `cheap_replay_share` of a policy that has one. Forward is about a third of a step, so this is 6% of the step.
+inline constexpr double kCheapReplayShare = 0.18;
+
 using PolicyPtr = std::shared_ptr<const Policy>;
 
 /// The policy for `goal`, combined with `plan` if there is one. See Scheduler::follow for `exact`.

@@ -6,9 +6,6 @@
 namespace slimgrad::detail::plan {
 namespace {
 
-// Forward is about a third of a step, so this is 6% of the step.
-constexpr double kCheapReplayShare = 0.18;
-
 class NoBudgetPolicy final : public Policy {
  public:
   explicit NoBudgetPolicy(const Goal& goal)

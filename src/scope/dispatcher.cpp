@@ -4,6 +4,7 @@
 
 #include "scope/call_monitor.h"
 #include "scope/record_operator.h"
+#include "torch/kernel_state.h"
 #include "torch/stack.h"
 
 namespace slimgrad::detail {
@@ -85,10 +86,21 @@ std::optional<BudgetError> ScopeDispatcher::leave() {
   const std::scoped_lock lock(mutex_);
   has_left_ = true;
   auto error = step_->end_forward();
-  // A scope around a whole run has had its warning. An error at the end would only lose the result.
-  if (steps_trained_ > 0) return step_->lifetime().has_saved() ? std::nullopt : first_steps_error_;
-  if (error && !step_->has_trained()) return undo_.undo(*error);
+  // The last of several steps has had its warning. An error at the end of a whole run would only lose the result.
+  if (steps_trained_ > 0 && step_->has_trained()) return std::nullopt;
+  if (error && may_undo()) return undo_->undo(*error);
   return error;
+}
+
+// The program may catch the error inside the scope and go on, so forward is undone now, and the log starts afresh.
+void ScopeDispatcher::throw_in_operator(BudgetError error) {
+  const bool undoes = may_undo();
+  if (undoes) {
+    const OwnOperatorsGuard own;
+    error = std::exchange(undo_, std::make_shared<ForwardUndo>())->undo(error);
+  }
+  if (before_error_in_operator != nullptr) before_error_in_operator(error, undoes);
+  throw std::move(error);
 }
 
 void ScopeDispatcher::abandon() {
@@ -154,10 +166,15 @@ bool ScopeDispatcher::prepare_step(Arguments arguments) {
   const c10::Device target = requested_accelerator(arguments).value_or(device.value_or(at::kCPU));
   if (!CallMonitor::is_in_call() && !is_in_backward()) {
     if (step_->is_over(/*at_entry=*/false)) {
-      const std::scoped_lock lock(mutex_);
-      if (step_->lifetime().has_saved())
-        first_steps_error_ = ++steps_trained_ == 1 ? step_->end_forward() : std::nullopt;
+      // Backward never raises, so the error of a step whose backward ran inside the scope comes before the next step.
+      std::optional<BudgetError> error;
+      if (const std::scoped_lock lock(mutex_); step_->lifetime().has_saved()) {
+        ++steps_trained_;
+        if (step_->lifetime().has_run_backward()) error = step_->end_forward();
+        if (error && step_->report().stats.over_budget_bytes == 0) error.reset();
+      }
       start_step(step_->device());
+      if (error) throw_in_operator(*std::move(error));
     }
     const bool moves = step_->device().is_cpu() || (has_left_stream && !step_->lifetime().has_saved());
     if (moves && !target.is_cpu() && !is_capturing(target)) start_step(target);
@@ -191,9 +208,19 @@ void ScopeDispatcher::intercept(const OperatorCall& call) {
   const ThreadMode mode = thread_mode();
   if (mode == ThreadMode::kBackward && !CallMonitor::is_in_call()) return call.proceed_unseen();
   const OpRule& rule = rule_of(call.op);
-  const bool may_be_refused = step_->has_budget() && steps_trained_ == 0 && !step_->has_trained();
-  if (!may_be_refused || is_in_backward()) return route(call, rule, mode);
-  undo_.around(call, rule, step_->is_known(), [&] { route(call, rule, mode); });
+  if (!step_->has_budget() || is_in_backward()) return route(call, rule, mode);
+  const bool is_evaluation = !was_entered_for_training_ && !c10::GradMode::is_enabled();
+  // Nothing is recorded in evaluation, but the limit is still one on the device that it runs on.
+  if (is_evaluation && step_->has_limit() && step_->device().is_cpu()) prepare_step(call.arguments());
+  try {
+    // What follows a backward may be an optimiser, which must not be stopped half way.
+    const bool may_stop = may_undo() || (c10::GradMode::is_enabled() && !step_->has_trained());
+    const Step::Stoppable stoppable(may_stop ? step_.get() : nullptr);
+    if (!may_undo() || is_evaluation) return route(call, rule, mode);
+    std::shared_ptr(undo_)->around(call, rule, step_->is_known(), [&] { route(call, rule, mode); });
+  } catch (const OverLimit& over) {
+    throw_in_operator(step_->stop(over, rule.name));
+  }
 }
 
 }  // namespace slimgrad::detail

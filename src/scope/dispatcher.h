@@ -46,6 +46,10 @@ class ScopeDispatcher final : public Interceptor, public std::enable_shared_from
   /// How many Paused guards the thread has.
   static const std::shared_ptr<std::atomic<int>>& pauses_of_this_thread();
 
+  /// Called before a BudgetError is thrown out of an operator, where PyTorch would turn it into a plain
+  /// OutOfMemoryError. The bindings throw Python's exception instead.
+  static inline void (*before_error_in_operator)(const BudgetError& error, bool was_undone) = nullptr;
+
  private:
   explicit ScopeDispatcher(std::shared_ptr<ScopeState> scope) : scope_(std::move(scope)) {}
 
@@ -54,18 +58,20 @@ class ScopeDispatcher final : public Interceptor, public std::enable_shared_from
   bool prepare_step(Arguments arguments);
   bool try_substitute(const OperatorCall& call, const OpRule& rule);
   void route(const OperatorCall& call, const OpRule& rule, ThreadMode mode);
+  [[nodiscard]] bool may_undo() const { return steps_trained_ == 0 && !step_->has_trained(); }
+  [[noreturn]] void throw_in_operator(BudgetError error);
 
   const std::shared_ptr<ScopeState> scope_;
   std::atomic<bool> has_left_ = false;
   int no_grad_operators_in_a_row_ = 0;
+  const bool was_entered_for_training_ = c10::GradMode::is_enabled();
 
   std::recursive_mutex mutex_;  // for the rest, which only the entering thread reads without it
   std::vector<std::shared_ptr<ScopeState>> inner_scopes_;
   std::shared_ptr<Step> step_;
   bool has_started_step_ = false;
   int steps_trained_ = 0;
-  std::optional<BudgetError> first_steps_error_;  // of a step whose backward ran inside the scope
-  ForwardUndo undo_;
+  std::shared_ptr<ForwardUndo> undo_ = std::make_shared<ForwardUndo>();
 };
 
 }  // namespace slimgrad::detail

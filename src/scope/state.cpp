@@ -1,10 +1,16 @@
 #include "scope/state.h"
 
-#include "memory/limit.h"
 #include "scope/step.h"
 #include "tape/bandwidth.h"
 
 namespace slimgrad::detail {
+namespace {
+
+constexpr size_t kMostOvershoots = 64;
+// Resident memory differs a little between steps that are alike.
+constexpr int64_t kResidentNoiseBytes = 8_MiB;
+
+}  // namespace
 
 ScopeState::ScopeState(const ScopeOptions& options) : options_(options) {
   TORCH_CHECK_VALUE(!options.budget_bytes || !options.limit_bytes,
@@ -15,6 +21,7 @@ ScopeState::ScopeState(const ScopeOptions& options) : options_(options) {
   TORCH_CHECK_VALUE(options.limit_bytes.value_or(1) > 0 || options.limit_bytes == kAutoLimit,
                     "slimgrad::Scope: a limit of ", *options.limit_bytes,
                     " bytes makes no sense. Give a positive number, such as 16_GiB, or kAutoLimit.");
+  if (options.limit_bytes) limit_.emplace(options.limit_bytes == kAutoLimit ? std::nullopt : options.limit_bytes);
   if (!options.offload) return;
   offload_backend_ = OffloadBackend::open(*options.offload);
   std::ignore = offload_on(at::kCPU);  // measures now what would otherwise take memory in the first step
@@ -27,13 +34,13 @@ plan::Offload ScopeState::offload_on(c10::Device device) const {
   return {seconds_per_byte, offload_backend_->capacity_bytes()};
 }
 
-plan::Goal ScopeState::goal_on(c10::Device device) const {
+plan::Goal ScopeState::goal_on(c10::Device device) {
   using enum plan::Goal::Kind;
   const plan::Offload offload = offload_on(device);
   if (evict_everything_) return {.kind = kLeast, .min_evicted_bytes = 0, .evict_everything = true, .offload = offload};
-  if (options_.limit_bytes) {
-    const auto limit = options_.limit_bytes == kAutoLimit ? std::nullopt : options_.limit_bytes;
-    return {.kind = kBudget, .budget_bytes = budget_under_limit(device, limit), .offload = offload};
+  if (limit_) {
+    const int64_t budget_bytes = budget_in_room(limit_->begin_step(device));
+    return {.kind = kBudget, .budget_bytes = budget_bytes, .offload = offload, .evicts_cheap_values = true};
   }
   if (!options_.budget_bytes) return {.kind = kFree};
   if (options_.budget_bytes == kMinBudget) return {.kind = kLeast, .offload = offload};
@@ -67,6 +74,7 @@ void ScopeState::begin(const std::shared_ptr<Step>& step) {
 
 void ScopeState::end(const Step& step, const std::shared_ptr<const Report>& report) {
   const std::scoped_lock lock(mutex_);
+  if (step.has_trained()) has_trained_ = true;
   if (&step == last_begun_address_) last_begun_.reset();
   // A stretch that saved nothing, such as logging in a scope that stays entered, doesn't hide the last real step.
   if (step.lifetime().has_saved() || last_report_->rows.empty()) last_report_ = report;
@@ -88,12 +96,38 @@ ScopeStats ScopeState::worst_stats() const {
   return last.peak_bytes > worst_.peak_bytes ? last : worst_;
 }
 
-void ScopeState::warn_over_budget(int64_t over_bytes) {
-  if (has_warned_.exchange(true)) return;
-  TORCH_WARN("slimgrad: the step went ", format_bytes(over_bytes),
-             " over its budget, in backward, in code outside the scope or in a kernel's workspace. Its gradients "
-             "are right. Later steps make room where they can; stats().over_budget_bytes tells whether they do. This "
-             "warning is given once.");
+void ScopeState::check_room_for_optimizer(c10::Device device, int64_t bytes, const std::string& name) {
+  const auto step = running_step();
+  if (!limit_ || !(has_trained_ || (step && step->has_trained()))) return;
+  if (limit_->excess_with(device, bytes) == 0) return;
+  trim_malloc();
+  const int64_t over_bytes = limit_->excess_with(device, bytes);
+  if (over_bytes == 0) return;
+  const std::string message = c10::str(
+      "slimgrad: ", limit_->name(), " is too small for ", name, ", whose step would run out of memory: its state and ",
+      "temporaries take another ", format_bytes(bytes), ". Raise the limit by ",
+      format_bytes(limit_->shortfall(device, bytes, 0)), ", or use an optimiser with less state.");
+  if (options_.on_overflow == OnOverflow::kRaise) throw BudgetError(message, last_report()->stats.peak_bytes + bytes);
+  if (is_new_worst(over_bytes)) TORCH_WARN(message);
+}
+
+void ScopeState::note_overshoot(size_t signature, const Overshoot& overshoot) {
+  const std::scoped_lock lock(mutex_);
+  if (overshoots_.size() >= kMostOvershoots) overshoots_.erase(overshoots_.begin());
+  overshoots_.insert_or_assign(signature, overshoot);
+}
+
+std::optional<ScopeState::Overshoot> ScopeState::overshoot_of(size_t signature) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = overshoots_.find(signature);
+  return found == overshoots_.end() ? std::nullopt : std::optional(found->second);
+}
+
+bool ScopeState::is_new_worst(int64_t over_bytes) {
+  const std::scoped_lock lock(mutex_);
+  if (over_bytes <= warned_bytes_) return false;
+  warned_bytes_ = over_bytes + (limit_ ? kResidentNoiseBytes : 0);
+  return true;
 }
 
 }  // namespace slimgrad::detail

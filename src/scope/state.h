@@ -9,6 +9,7 @@
 
 #include "budget/plan_cache.h"
 #include "memory/cpu_allocator.h"
+#include "memory/limit.h"
 #include "offload/backend.h"
 #include "plan/goal.h"
 #include "scope/report.h"
@@ -31,7 +32,14 @@ class ScopeState {
   [[nodiscard]] const std::shared_ptr<OffloadBackend>& offload_backend() const { return offload_backend_; }
 
   /// For a step that begins now.
-  [[nodiscard]] plan::Goal goal_on(c10::Device device) const;
+  [[nodiscard]] plan::Goal goal_on(c10::Device device);
+
+  /// Null without a limit.
+  [[nodiscard]] Limit* limit() { return limit_ ? &*limit_ : nullptr; }
+
+  /// An optimiser is about to allocate `bytes`. Throws BudgetError, or warns, if this scope has trained under a limit
+  /// that doesn't leave that much.
+  void check_room_for_optimizer(c10::Device device, int64_t bytes, const std::string& name);
 
   /// For tests of exactness: evicts whatever can be, whatever its size or cost.
   void evict_everything() { evict_everything_ = true; }
@@ -45,7 +53,19 @@ class ScopeState {
   [[nodiscard]] std::shared_ptr<const Report> last_report() const;
   [[nodiscard]] ScopeStats worst_stats() const;
 
-  void warn_over_budget(int64_t over_bytes);
+  /// How a step went over its budget or limit.
+  struct Overshoot {
+    int64_t budget_bytes;
+    int64_t peak_bytes;
+    int64_t over_bytes;
+    bool had_plan;  ///< It was planned from the measurements of a step just like it.
+  };
+  /// By the signature of the step's sizes.
+  void note_overshoot(size_t signature, const Overshoot& overshoot);
+  [[nodiscard]] std::optional<Overshoot> overshoot_of(size_t signature) const;
+
+  /// Whether a step that is so far over deserves a warning, after those that have been given.
+  bool is_new_worst(int64_t over_bytes);
 
  private:
   [[nodiscard]] plan::Offload offload_on(c10::Device device) const;
@@ -54,7 +74,8 @@ class ScopeState {
   std::shared_ptr<OffloadBackend> offload_backend_;
   PlanCache plans_;
   std::atomic<bool> evict_everything_ = false;
-  std::atomic<bool> has_warned_ = false;
+  std::atomic<bool> has_trained_ = false;
+  std::optional<Limit> limit_;
 
   mutable std::mutex mutex_;
   std::map<ThreadId, std::weak_ptr<Step>> running_;
@@ -62,6 +83,8 @@ class ScopeState {
   const Step* last_begun_address_ = nullptr;  // a weak pointer can't be compared with a step that is being destroyed
   std::shared_ptr<const Report> last_report_ = std::make_shared<Report>();
   ScopeStats worst_;
+  std::map<size_t, Overshoot> overshoots_;
+  int64_t warned_bytes_ = 0;
   std::optional<PagePoolLease> pool_;  // from the first step on
 };
 

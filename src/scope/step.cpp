@@ -1,5 +1,7 @@
 #include "scope/step.h"
 
+#include <ATen/Parallel.h>
+
 #include "budget/budget_check.h"
 #include "scope/call_monitor.h"
 #include "scope/packed_tensor.h"
@@ -11,6 +13,10 @@ namespace {
 
 constexpr double kBackOffShare = 0.125;
 constexpr auto kLongestWaitForLock = std::chrono::milliseconds(50);
+constexpr size_t kOperatorsBetweenLooksAtLimit = 256;
+constexpr double kLeastBudgetChangeShare = 1.0 / 32;
+
+thread_local const Step* stoppable_step = nullptr;
 
 int64_t largest_bytes(Arguments values) {
   int64_t bytes = 0;
@@ -76,6 +82,7 @@ std::shared_ptr<Step> Step::start(const std::shared_ptr<ScopeState>& scope, c10:
   step->as_listener_ = step;
   step->tape_.emplace(Tape::Options{device, goal, scope->offload_backend(), scope->options().verify,
                                     [&memory = step->memory_] { return memory.live_bytes(); }, step});
+  step->overflow_.add_scope(scope, goal.budget_bytes);
   step->adopt_goal();
   step->add_gap_op();  // for what comes before the first operator that we see
   if (c10::GradMode::is_enabled()) step->forward_ = Forward::kOpen;
@@ -92,8 +99,27 @@ void Step::adopt_goal() {
   const plan::Goal& goal = tape_->goal();
   has_goal_ = goal.kind != plan::Goal::Kind::kFree;
   has_budget_ = goal.budget_bytes > 0;
+  has_limit_ = overflow_.has_limit();
+  level_bytes_ = goal.budget_bytes;
   if (!has_goal_) return;
   memory_.meter()->call_above(goal.kind == plan::Goal::Kind::kBudget ? goal.budget_bytes : 0, weak_from_this());
+}
+
+// See Note [A limit is real memory].
+void Step::follow_limit() {
+  operators_at_last_look_ = modules_.size();
+  if (!has_limit_ || is_finished_ || has_backed_off_) return;
+  plan::Goal goal = tape_->goal();
+  const int64_t budget_bytes = overflow_.measure_budget();
+  const auto change_bytes = static_cast<double>(std::abs(budget_bytes - level_bytes_));
+  if (goal.kind != plan::Goal::Kind::kBudget ||
+      change_bytes <= kLeastBudgetChangeShare * static_cast<double>(level_bytes_))
+    return;
+  // Forward's peak so far is held against the goal, so the goal never falls.
+  goal.budget_bytes = std::max(goal.budget_bytes, budget_bytes);
+  tape_->set_goal(goal, tape_->offload_backend());
+  tape_->aim_lower(level_bytes_ = budget_bytes);
+  memory_.meter()->call_above(level_bytes_, weak_from_this());
 }
 
 void Step::join(const std::shared_ptr<ScopeState>& scope) {
@@ -102,7 +128,9 @@ void Step::join(const std::shared_ptr<ScopeState>& scope) {
   scopes_.push_back(scope);
   scope->begin(shared_from_this());
   if (scope->options().verify) tape_->start_verifying();
-  const plan::Goal goal = tighter(tape_->goal(), scope->goal_on(device_));
+  const plan::Goal inner = scope->goal_on(device_);
+  overflow_.add_scope(scope, inner.budget_bytes);
+  const plan::Goal goal = tighter(tape_->goal(), inner);
   if (goal == tape_->goal()) return;
   tape_->set_goal(goal, scope->offload_backend());
   adopt_goal();
@@ -126,6 +154,7 @@ Call Step::prepare(const OpRule& rule, const c10::OperatorHandle* op, Arguments 
   const Locked locked(*this);
   memory_.close_last_operator(*tape_);
   tape_->collect_released(/*thorough=*/false, /*may_allocate=*/true);
+  if (modules_.size() >= operators_at_last_look_ + kOperatorsBetweenLooksAtLimit) follow_limit();
   Call call = tape_->prepare(rule, op, arguments);
   note_new_operators(site.module, 0);
   site.first_op = static_cast<plan::OpId>(tape_->trace().ops.size());
@@ -209,25 +238,58 @@ bool Step::back_off() {
 void Step::close_forward() {
   forward_ = Forward::kChecked;
   reported_peak_bytes_ = memory_.peak_bytes();
-  // A step that has been through backward isn't refused later, whatever its backward took: training would stop.
-  if (!has_budget_ || has_backed_off_ || match_.is_exact()) return;
+  follow_limit();
+  overflow_.measure_over_bytes();
+  if (!has_budget_ || has_backed_off_ || !overflow_.raises()) return;
   // Forward may go on after a backward, as for a gradient penalty, and then needs more than it seemed to at first.
   const bool forward_counts = !lifetime_.has_run_backward() || budget_error_;
-  auto error = check_budget(*tape_, memory_, modules_, forward_counts, scopes_.front()->options());
+  // A step that has been through backward is judged by what happened then, which is better than any estimate.
+  auto error = match_.is_exact() ? overflow_.check_known(match_, tape_->goal())
+                                 : check_budget(*tape_, memory_, modules_, forward_counts, overflow_.options());
+  if (!error && forward_counts && device_.is_cpu()) error = overflow_.check_limit();
   if (error && (!budget_error_ || error->needed_bytes > budget_error_->needed_bytes)) budget_error_ = std::move(error);
 }
 
 std::optional<BudgetError> Step::end_forward() {
-  const Locked locked(*this);
+  std::optional<Locked> locked(std::in_place, *this);
+  const bool is_evaluation = !lifetime_.has_saved() && !is_finished_;
   if (forward_ == Forward::kOpen && !is_finished_) {
     memory_.close_last_operator(*tape_);
     tape_->collect_released(/*thorough=*/true, /*may_allocate=*/is_on_its_stream());
     tape_->finish_offloading();
     add_gap_op();
     close_forward();
+  } else if (is_evaluation && has_limit_ && overflow_.measure_over_bytes() > 0) {
+    reported_peak_bytes_ = memory_.peak_bytes();
+    budget_error_ = overflow_.check_limit();
   }
-  if (budget_error_) finish_locked();
+  if (budget_error_) {
+    finish_locked();
+  } else if (const int64_t over_bytes = overflow_.over_bytes();
+             is_evaluation && over_bytes > 0 && !overflow_.raises()) {
+    locked.reset();  // no backward will come to give the warning
+    std::optional<c10::WarningUtils::WarningHandlerGuard> handled;
+    if (device_warning_handler != nullptr) handled.emplace(device_warning_handler);
+    overflow_.warn(over_bytes, 0);
+    return std::nullopt;
+  }
   return std::exchange(budget_error_, std::nullopt);
+}
+
+Step::Stoppable::Stoppable(const Step* step) : outer_(std::exchange(stoppable_step, step)) {}
+
+Step::Stoppable::~Stoppable() {
+  stoppable_step = outer_;
+}
+
+BudgetError Step::stop(const OverLimit& over, std::string_view name) {
+  const ModulePath module = current_module_path();  // before the step's lock, since it takes Python's
+  const Locked locked(*this);
+  reported_peak_bytes_ = memory_.peak_bytes();
+  overflow_.measure_over_bytes();
+  BudgetError error = overflow_.error_for(over, name_in_module(name, module));
+  finish_locked();
+  return error;
 }
 
 void Step::keep(const at::Tensor& tensor) {
@@ -249,7 +311,11 @@ bool Step::knows_history_of(const at::Tensor& tensor) {
 
 void Step::plan_backward() {
   tape_->collect_released(/*thorough=*/true, /*may_allocate=*/false);
-  if (forward_ == Forward::kOpen && !is_finished_) close_forward();
+  if (forward_ == Forward::kOpen && !is_finished_) {
+    close_forward();
+  } else {
+    follow_limit();  // the program may have freed the last step's gradients or outputs since
+  }
   if (const plan::Trace* const twin = match_.twin()) {
     MemoryProfile::copy_backward(*tape_, *twin);
   } else if (has_goal_) {
@@ -286,6 +352,7 @@ at::Tensor Step::unpack(SavedId id, bool is_recorded) {
 
 void Step::end_backward() {
   int64_t over_bytes = 0;
+  int64_t over_between_steps_bytes = 0;
   std::shared_ptr<OffloadBackend> offload;
   {
     const Locked locked(*this);
@@ -297,7 +364,8 @@ void Step::end_backward() {
       memory_.close_last_operator(*tape_);
       memory_.after_backward();
       reported_peak_bytes_ = memory_.peak_bytes();
-      if (has_budget_) over_bytes = reported_peak_bytes_ - tape_->goal().budget_bytes;
+      over_between_steps_bytes = overflow_.end_backward(match_);
+      over_bytes = overflow_.over_bytes();
       if (lifetime_.waiting_bytes() == 0) finish_locked();
       free_stragglers();
     }
@@ -306,7 +374,7 @@ void Step::end_backward() {
   std::optional<c10::WarningUtils::WarningHandlerGuard> handled;
   if (!device_.is_cpu() && device_warning_handler != nullptr) handled.emplace(device_warning_handler);
   if (offload) offload->warn_if_full();
-  if (over_bytes > 0) scopes_.front()->warn_over_budget(over_bytes);
+  if (has_budget_) overflow_.warn(over_bytes, over_between_steps_bytes);
 }
 
 void Step::on_autograd_release(SavedId id, int64_t bytes) noexcept {
@@ -369,6 +437,11 @@ void Step::on_pressure(int64_t bytes) {
     const Locked locked(*this, std::adopt_lock);
     tape_->collect_released(/*thorough=*/false, /*may_allocate=*/false);
     tape_->make_room(bytes);
+    if (stoppable_step == this && overflow_.must_stop(bytes) && !at::in_parallel_region()) {
+      trim_malloc();
+      follow_limit();
+      if (overflow_.must_stop(bytes)) throw OverLimit(memory_.live_bytes() + bytes);
+    }
   }
 }
 
@@ -376,7 +449,13 @@ void Step::on_pressure(int64_t bytes) {
 
 Report Step::report() {
   const Locked locked(*this);
-  return make_report(*tape_, modules_, forward_ == Forward::kOpen ? memory_.peak_bytes() : reported_peak_bytes_);
+  return make_current_report(forward_ == Forward::kOpen ? memory_.peak_bytes() : reported_peak_bytes_);
+}
+
+Report Step::make_current_report(int64_t peak_bytes) const {
+  Report report = make_report(*tape_, modules_, peak_bytes);
+  if (has_limit_) report.stats.over_budget_bytes = overflow_.over_bytes();
+  return report;
 }
 
 void Step::finish() {
@@ -388,9 +467,10 @@ void Step::finish() {
 void Step::finish_locked() {
   if (is_finished_.exchange(true)) return;
   memory_.stop();
+  overflow_.end_step();
   note_new_operators(nullptr, 0);
 
-  const auto report = std::make_shared<const Report>(make_report(*tape_, modules_, reported_peak_bytes_));
+  const auto report = std::make_shared<const Report>(make_current_report(reported_peak_bytes_));
   for (const auto& scope : scopes_) scope->end(*this, report);
   plan::Trace measured = lifetime_.has_run_backward() ? memory_.measured(*tape_) : plan::Trace();
   if (log_entry_) log_entry_->set_value({report, measured, tape_->trace()});

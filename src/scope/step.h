@@ -3,6 +3,7 @@
 
 #include "budget/memory_profile.h"
 #include "budget/plan_cache.h"
+#include "scope/overflow.h"
 #include "scope/report.h"
 #include "scope/step_lifetime.h"
 #include "scope/step_lock.h"
@@ -54,6 +55,21 @@ class Step final : public WriteListener, public PressureListener, public std::en
   /// The program leaves the scope. Returns the error to throw if the budget can't be met.
   std::optional<BudgetError> end_forward();
 
+  /// While it lives, this thread's allocations may throw OverLimit. See Note [A limit is real memory].
+  class Stoppable {
+   public:
+    explicit Stoppable(const Step* step);
+    ~Stoppable();
+    Stoppable(const Stoppable&) = delete;
+    Stoppable& operator=(const Stoppable&) = delete;
+
+   private:
+    const Step* outer_;
+  };
+
+  /// Ends the step after an OverLimit from the operator `name`, and returns the error to throw.
+  BudgetError stop(const OverLimit& over, std::string_view name);
+
   void keep(const at::Tensor& tensor);
   void end_block();  ///< See Note [Sharded blocks].
 
@@ -81,7 +97,8 @@ class Step final : public WriteListener, public PressureListener, public std::en
   /// Whether it evicts to make room, and whether it may raise BudgetError.
   [[nodiscard]] bool has_goal() const { return has_goal_; }
   [[nodiscard]] bool has_budget() const { return has_budget_; }
-  /// Whether, so far, it is just like a step that has been through backward. Such a step is never refused.
+  [[nodiscard]] bool has_limit() const { return has_limit_; }
+  /// Whether, so far, it is just like a step that has been through backward. Such a step is seldom refused.
   [[nodiscard]] bool is_known() const { return is_known_; }
   /// Whether a backward has accumulated gradients, as opposed to returning some.
   [[nodiscard]] bool has_trained() const { return has_trained_; }
@@ -93,7 +110,8 @@ class Step final : public WriteListener, public PressureListener, public std::en
   [[nodiscard]] bool knows_history_of(const at::Tensor& tensor);
   [[nodiscard]] Report report();
 
-  /// An accelerator's backward ends on a thread where PyTorch only prints warnings. The bindings set a better way.
+  /// PyTorch only prints the warnings of an accelerator's autograd thread, and those from outside its own functions.
+  /// The bindings set a better way.
   static inline c10::WarningHandler* device_warning_handler = nullptr;
 
  private:
@@ -113,6 +131,8 @@ class Step final : public WriteListener, public PressureListener, public std::en
   Step(const std::shared_ptr<ScopeState>& scope, c10::Device device);
 
   void adopt_goal();
+  void follow_limit();
+  [[nodiscard]] Report make_current_report(int64_t peak_bytes) const;
   void handle_deferred_events();
   void note_new_operators(const ModulePath& module, size_t gradient_flags);
   void add_gap_op();
@@ -133,11 +153,13 @@ class Step final : public WriteListener, public PressureListener, public std::en
   std::atomic<bool> is_finished_ = false;
   std::atomic<bool> has_goal_ = false;
   std::atomic<bool> has_budget_ = false;
+  std::atomic<bool> has_limit_ = false;
   std::atomic<bool> is_known_ = false;
   std::atomic<bool> has_trained_ = false;
 
   std::weak_ptr<ScopeDispatcher> dispatcher_;
   MemoryProfile memory_;
+  Overflow overflow_{device_, memory_};
   std::optional<Tape> tape_;
   PlanMatch match_;
   std::vector<ModulePath> modules_;  // by operator
@@ -148,6 +170,8 @@ class Step final : public WriteListener, public PressureListener, public std::en
   bool has_backed_off_ = false;
   int64_t waiting_bytes_at_last_sweep_ = std::numeric_limits<int64_t>::max();
   int64_t reported_peak_bytes_ = 0;
+  int64_t level_bytes_ = 0;  // what the scheduler keeps to, which a limit may put below the goal's budget
+  size_t operators_at_last_look_ = 0;
   std::optional<BudgetError> budget_error_;
   std::optional<std::promise<FinishedStep>> log_entry_;
 };

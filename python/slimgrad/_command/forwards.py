@@ -24,20 +24,34 @@ def _builds_graph(module: nn.Module, arguments: object) -> bool:
     return any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves)
 
 
+def _evaluates(module: nn.Module) -> bool:
+    is_in_backward = torch._C._current_graph_task_id() != -1
+    has_weights = any(each._parameters for _, each in modules_under(module))
+    return has_weights and not torch.is_grad_enabled() and not is_in_backward
+
+
 @contextlib.contextmanager
-def around_forwards(scope: Scope | None, before: Callable[[nn.Module], None] | None) -> Iterator[None]:
-    """Calls `before(model)` ahead of each such call, and runs the call in `scope`. Says so if there was none."""
+def around_forwards(
+    scope: Scope | None, before: Callable[[nn.Module], None] | None, is_quiet: bool = False
+) -> Iterator[None]:
+    """Calls `before(model)` ahead of each such call, and runs the call in `scope`. Says so if there was none.
+
+    A scope with a limit is also entered for calls that don't train, in evaluation.
+    """
     plain_call = nn.Module.__call__
     thread = threading.local()
     has_found_model = False
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal has_found_model
-        if torch.compiler.is_compiling() or vars(thread).get("inside") or not _builds_graph(module, (args, kwargs)):
+        if torch.compiler.is_compiling() or vars(thread).get("inside"):
             return plain_call(module, *args, **kwargs)
-        has_found_model = True
-        if before is not None:
-            before(module)
+        if _builds_graph(module, (args, kwargs)):
+            has_found_model = True
+            if before is not None:
+                before(module)
+        elif scope is None or not scope._has_limit or not _evaluates(module):
+            return plain_call(module, *args, **kwargs)
         try:
             thread.inside = True
             with scope or contextlib.nullcontext():
@@ -52,7 +66,5 @@ def around_forwards(scope: Scope | None, before: Callable[[nn.Module], None] | N
         nn.Module.__call__ = plain_call  # type: ignore[method-assign]
         error = sys.exc_info()[1]
         has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
-        if not has_found_model and not has_failed:
-            print(
-                "slimgrad: the script trained no torch.nn.Module in this process, so it ran as usual.", file=sys.stderr
-            )
+        if not (has_found_model or has_failed or is_quiet):
+            print("slimgrad: the script trained no torch.nn.Module in this process.", file=sys.stderr)

@@ -10,6 +10,7 @@
 #include <cstring>
 #include <fstream>
 #include <future>
+#include <map>
 #include <random>
 
 #include "memory/cpu_allocator.h"
@@ -213,6 +214,36 @@ TEST_F(FakeRoot, AParentGroupsLimitBindsAndItsCacheIsFree) {
   write("sys/fs/cgroup/pod/memory.current", "3000\n");
   write("sys/fs/cgroup/pod/memory.stat", "anon 2000\ninactive_file 600\nactive_file 400\n");
   EXPECT_EQ(available_host_bytes(root), 3000);
+}
+
+TEST_F(FakeRoot, AGroupEndsWhereItIsThrottled) {
+  write("proc/self/cgroup", "0::/job\n");
+  write("sys/fs/cgroup/job/memory.max", "max\n");
+  write("sys/fs/cgroup/job/memory.high", "6000\n");
+  write("sys/fs/cgroup/job/memory.current", "1000\n");
+  EXPECT_EQ(available_host_bytes(root), 5000);
+}
+
+TEST_F(FakeRoot, AVersionOneGroupKnowsTheLimitOfParentsThatAreNotMounted) {
+  write("proc/self/cgroup", "4:memory:/pod/job\n");
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n");
+  write("sys/fs/cgroup/memory/memory.stat", "hierarchical_memory_limit 5000\ntotal_active_file 500\n");
+  write("sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n");
+  EXPECT_EQ(available_host_bytes(root), 4500);
+}
+
+TEST(RanksOnHost, AreCountedFromWhatTheLauncherSays) {
+  const auto ranks_with = [](const std::map<const char*, const char*>& variables) {
+    for (const auto& [name, value] : variables) setenv(name, value, 1);
+    const int64_t ranks = ranks_on_host();
+    for (const auto& [name, value] : variables) unsetenv(name);
+    return ranks;
+  };
+  if (ranks_with({}) != 1) GTEST_SKIP() << "the tests run under a launcher";
+  EXPECT_EQ(ranks_with({{"LOCAL_WORLD_SIZE", "4"}, {"WORLD_SIZE", "16"}}), 4);
+  EXPECT_EQ(ranks_with({{"WORLD_SIZE", "2"}}), 2);
+  EXPECT_EQ(ranks_with({{"WORLD_SIZE", "8"}, {"SLURM_STEP_NUM_NODES", "4"}}), 2);
+  EXPECT_EQ(ranks_with({{"SLURM_STEP_TASKS_PER_NODE", "3(x2)"}}), 3);
 }
 
 TEST_F(FakeRoot, AVersionOneGroupIsMountedAsTheRoot) {

@@ -404,26 +404,6 @@ def test_impossible_budget_raises_when_backward_is_inside_the_block():
         loss().backward()
 
 
-def test_backward_overshoots_warns_once_and_reports_it():
-    class Greedy(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x.clone()
-
-        @staticmethod
-        def backward(ctx, grad):
-            return grad + torch.zeros(8 * 2**20, dtype=torch.uint8)[0]
-
-    loss, scope = mlp()[1], slimgrad.Scope("4MiB")
-    with pytest.warns(UserWarning, match="over its budget") as caught:
-        for _ in range(3):
-            with scope:
-                result = Greedy.apply(loss())
-            result.backward()
-            assert 4 * 2**20 <= scope.stats().over_budget_bytes < 8 * 2**20
-    assert len(caught) == 1
-
-
 def test_outputs_that_the_loss_ignores_do_not_join_two_steps():
     model, x = slimgrad.slim(mlp()[0], "3MiB"), torch.randn(512, 96)
     scope = slimgrad.scope_of(model)
@@ -452,12 +432,12 @@ def test_limit_leaves_a_budget_above_resident_memory():
         loss()
 
 
-def test_auto_limit_recomputes_nothing_where_there_is_room():
-    model, loss = mlp()
+@pytest.mark.parametrize("build", DEEP)
+def test_a_limit_with_room_saves_what_no_option_does(build):
+    model, loss = build()
     slimgrad.slim(model, limit="auto")
-    loss().backward()
-    stats = slimgrad.scope_of(model).stats()
-    assert stats.kept_bytes == stats.plain_saved_bytes > 0
+    peaks = [peak_of(lambda: loss().backward()) for _ in range(3)]
+    assert all(ours <= 1.1 * free for ours, free in zip(peaks, train(build, None)[0], strict=True))
 
 
 @pytest.mark.parametrize("size", ["1,5GB", 0.5, 1.0, -1, 0, "", "GiB", "2 GiG", "0.5", "1e9", True, [1], "auto", 2**70])

@@ -16,7 +16,6 @@ import slimgrad
 
 STEPS = 3  # the first has no plan, and DDP rebuilds its buckets in the second
 SWEEP = ("free", 0.8, 0.6, 0.45, "min", "everything")
-BEFORE_FORWARD_BYTES = 100 * 1024  # FSDP gathers the root's own weights and casts the batch before the scope is entered
 GRADIENT_BYTES = sum(parameter.nbytes for parameter in Tower().parameters())  # what an earlier batch leaves
 
 
@@ -61,7 +60,7 @@ def assert_exact_and_smaller(build, step=one_batch, modes=("everything", 0.5), e
         run, model = run_in(budget or mode)
         run.assert_same_as(plain, mode)
         if budget:
-            run.assert_within([earlier_bytes + BEFORE_FORWARD_BYTES + budget] * STEPS, mode)
+            run.assert_within([earlier_bytes + budget] * STEPS, mode)
             assert 0 < slimgrad.scope_of(model).stats(worst=True).peak_bytes <= budget, mode
         else:
             run.assert_within([(0.8 if mode == "free" else 0.5) * max(plain.peaks)] * STEPS, mode)
