@@ -89,10 +89,12 @@ py::object apply_in_scope(py::handle function, const py::tuple& arguments, const
   std::string name = reinterpret_cast<PyTypeObject*>(function.ptr())->tp_name;
   if (is_compiled) name = "compiled graph " + py::str(py::getattr(function, "_aot_id", py::none())).cast<std::string>();
   const std::vector<at::Tensor> inputs = tensors_among(arguments);
+  std::vector<at::Tensor> only_read;
+  if (is_compiled) only_read = tensors_among(function_facts.attr("only_read_by_graph")(function, arguments));
   std::unique_ptr<CustomFunctionCall> call;
   {
     const py::gil_scoped_release released;
-    call = CustomFunctionCall::begin(name, inputs, is_compiled);
+    call = CustomFunctionCall::begin(name, inputs, is_compiled, only_read);
   }
   py::object returned = apply_as_pytorch(function, arguments, keywords);
   if (!call) return returned;

@@ -19,7 +19,12 @@ class PythonInterpreter final : public detail::Interpreter {
   [[nodiscard]] bool has_own_object(const at::Tensor& tensor) const override {
     const py::gil_scoped_acquire gil;
     const py::object object = py::cast(tensor);
-    return !py::type::handle_of(object).is(py::handle(THPVariableClass)) || py::len(object.attr("__dict__")) > 0;
+    if (!py::type::handle_of(object).is(py::handle(THPVariableClass))) return true;
+    // A compiled graph marks its results' dynamic sizes, for the sake of the next graph that is traced.
+    for (const py::handle name : object.attr("__dict__")) {
+      if (!name.cast<std::string_view>().starts_with("_dynamo_")) return true;
+    }
+    return false;
   }
 
  private:

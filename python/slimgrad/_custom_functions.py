@@ -126,6 +126,14 @@ def _is_exception(name: str) -> bool:
     return isinstance(found, type) and issubclass(found, Exception)
 
 
+def only_read_by_graph(function: Any, arguments: tuple[object, ...]) -> list[object]:
+    """The compiler knows which inputs a graph writes, so the others need no checksums."""
+    facts = function.metadata.input_info
+    if len(facts) != len(arguments) or function.maybe_subclass_metadata is not None:
+        return []
+    return [argument for argument, fact in zip(arguments, facts, strict=True) if not fact.mutates_data]
+
+
 def may_run_twice(function: Any, arguments: tuple[object, ...]) -> bool:
     """`function` is a subclass of `torch.autograd.Function` that has just been applied to `arguments`."""
     tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]

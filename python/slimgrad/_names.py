@@ -66,6 +66,13 @@ def module_being_called(frame: FrameType | None) -> nn.Module | None:
     return None if frame is None else frame.f_locals["self"]
 
 
+def modules_being_called(frame: FrameType | None) -> Iterator[nn.Module]:
+    """The innermost comes first."""
+    while (frame := _call_frame(frame)) is not None:
+        yield frame.f_locals["self"]
+        frame = frame.f_back
+
+
 def _path_in(frame: FrameType) -> str:
     """The place in its model of the module that `frame` calls."""
     module = frame.f_locals["self"]

@@ -15,7 +15,7 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.nn.modules.module import register_module_buffer_registration_hook, register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _custom_functions, _interpreter, _names, _ranks, _scope, _slim
+from . import _backend, _custom_functions, _interpreter, _names, _ranks, _scope, _slim
 from ._compiling import runs_eagerly, starts_no_graph
 from ._native import _C
 
@@ -63,6 +63,12 @@ if hasattr(torch.utils.checkpoint, "_make_saved_tensor"):  # before PyTorch 2.13
         saved = save(tensor, **options)
         _C.custom_functions.offer_checkpoint_input(tensor, saved)
         return saved
+
+
+@_overrides("__call__", torch._TorchCompileInductorWrapper, torch._TorchCompileWrapper)
+def _compile(compile_graph: _Function, backend: Any, graph: torch.fx.GraphModule, examples: Any, **options: Any) -> Any:
+    bound = functools.partial(compile_graph, backend, **options)
+    return _backend.compile_for_scopes(bound, graph, examples, backend.compiler_name == "inductor")
 
 
 @_overrides("is_leaf_module", torch.fx.Tracer)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import numbers
 import os
 import re
@@ -14,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import _ranks
 from ._checks import check_flags
-from ._compiling import runs_eagerly
+from ._compiling import runs_eagerly, scopes_by_key
 from ._native import _C
 from ._optimizers import bytes_of_next_step
 
@@ -28,6 +29,7 @@ _NOT_A_FOLDER = (
     r"|none|null|true|false|yes|no|on|off|auto|disk|nvme|ssd|host|ram|memory)?"
 )
 _TensorT = TypeVar("_TensorT", bound=torch.Tensor)
+_serial_numbers = itertools.count()
 
 
 class BudgetError(torch.OutOfMemoryError):
@@ -119,6 +121,7 @@ class Scope(_C.Block):
             memory as it can, and warns if no earlier step was as far over.
     """
 
+    @runs_eagerly
     def __init__(
         self,
         budget: Size = None,
@@ -143,9 +146,13 @@ class Scope(_C.Block):
         if limit is not None:
             _limited_scopes.add(self)
             _watch_optimizers()
+        self._has_goal = budget is not None or limit is not None
+        self._key = str(next(_serial_numbers))
+        scopes_by_key[self._key] = self
 
+    @runs_eagerly
     def _open(self) -> "_C.scope.Entered | None":
-        if torch.compiler.is_compiling():  # see _compiling.py
+        if torch.compiler.is_compiling():
             return None
         if self._has_limit and torch.distributed.is_available() and torch.distributed.is_initialized():
             _C.scope.note_world_size(torch.distributed.get_world_size())
@@ -198,8 +205,9 @@ def empty_cache() -> None:
 
 
 class _Paused(_C.Block, contextlib.ContextDecorator):
-    def _open(self) -> "_C.scope.Pause | None":
-        return None if torch.compiler.is_compiling() else _C.scope.Pause()
+    @runs_eagerly
+    def _open(self) -> "_C.scope.Pause":
+        return _C.scope.Pause()
 
 
 def paused() -> _Paused:

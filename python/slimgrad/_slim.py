@@ -21,7 +21,14 @@ import torch
 from torch import nn
 
 from ._checks import check_module
-from ._compiling import is_between_graphs, starts_no_graph, traced_forward
+from ._compiling import (
+    as_start_of_graph,
+    is_between_graphs,
+    note_traced_scope,
+    runs_eagerly,
+    starts_no_graph,
+    traced_forward,
+)
 from ._names import module_being_called, modules_under, name_modules
 from ._native import _C
 from ._scope import Scope, Size
@@ -44,15 +51,22 @@ def _applies(scope: Scope) -> bool:
     return torch.is_grad_enabled() or (scope._has_limit and torch._C._current_graph_task_id() == -1)
 
 
-def _run_in(scopes: Sequence[Scope | None], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    outer = _thread.scopes
-    scope = next((scope for scope in scopes if scope is not None and scope not in outer and _applies(scope)), None)
+@runs_eagerly
+def _next_to_enter(scopes: Sequence[Scope | None]) -> Scope | None:
+    return next(
+        (scope for scope in scopes if scope is not None and scope not in _thread.scopes and _applies(scope)), None
+    )
+
+
+@starts_no_graph
+def run_in(scopes: Sequence[Scope | None], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    outer, scope = _thread.scopes, _next_to_enter(scopes)
     if scope is None:
         return function(*args, **kwargs)
     try:
         _thread.scopes = (*outer, scope)
         with scope:
-            return _run_in(scopes, function, *args, **kwargs)
+            return run_in(scopes, function, *args, **kwargs)
     finally:
         _thread.scopes = outer
 
@@ -97,13 +111,21 @@ class SlimForward:
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
+    @starts_no_graph
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
+            if self.scope is not None:
+                note_traced_scope(self.scope._key)
             return traced_forward(self.model, self.replaced, *args, **kwargs)
+        scope, forward = self._scope_and_forward()
+        return run_in([scope], as_start_of_graph(forward) if is_between_graphs() else forward, *args, **kwargs)
+
+    @runs_eagerly
+    def _scope_and_forward(self) -> tuple[Scope | None, Callable[..., Any]]:
         forward = self._of_intended_model() if self._may_be_shared() else self
         if vars(forward.model).get(_CALL) is None:  # a deep copy that was made without `__setstate__`
             _attach_to_parts(forward.model, forward)
-        return _run_in([forward.scope], forward.__wrapped__, *args, **kwargs)
+        return forward.scope, forward.__wrapped__
 
     # A clone that is made by copying a model's `__dict__`, as learn2learn's is, shares this object, and nothing tells
     # us when one is made. `clone(x)` shows which module is meant, but `clone.forward(x)` doesn't.
@@ -145,10 +167,14 @@ class _UnboundForward:
         functools.update_wrapper(self, function)
         self._function = function
 
+    @starts_no_graph
     def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return self._function(model, *args, **kwargs)
-        return _run_in([_scope_given_to(model)], self._function, model, *args, **kwargs)
+        scope = getattr(getattr(model, _ATTRIBUTE, None), "scope", None)
+        if not torch.compiler.is_compiling():
+            return run_in([scope], self._function, model, *args, **kwargs)
+        if scope is not None:
+            note_traced_scope(scope._key)
+        return self._function(model, *args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
         # Accelerate takes wrappers off until it meets the forward that it found, which this one stands for.
@@ -175,13 +201,11 @@ class _ModuleCall:
             return self._module()._call_impl(*args, **kwargs)  # type: ignore[union-attr]
         module = sys._getframe(1).f_locals["self"]  # a clone may share this object
         scopes = self._scopes_to_enter(module)
-        return _run_in(scopes, module._call_impl, *args, **kwargs) if scopes else module._call_impl(*args, **kwargs)
+        return run_in(scopes, module._call_impl, *args, **kwargs) if scopes else module._call_impl(*args, **kwargs)
 
-    @starts_no_graph
+    @runs_eagerly
     def _scopes_to_enter(self, module: nn.Module) -> list[Scope | None]:
         scopes: list[Scope | None] = []
-        if is_between_graphs():
-            return scopes
         # Inside one model's call, a module that it shares with another isn't bound by the other's budget. In backward,
         # a call is a checkpoint's second run, which must do what the first did.
         if not _thread.scopes and torch._C._current_graph_task_id() == -1:

@@ -43,26 +43,31 @@ Checksum checksum_of_all(const c10::Storage& storage) {
 
 }  // namespace
 
-MonitoredCall::MonitoredCall(std::shared_ptr<Step> step, const OpRule& rule, Arguments inputs, CallMonitor::Kind kind)
+MonitoredCall::MonitoredCall(std::shared_ptr<Step> step, const OpRule& rule, Arguments inputs, CallMonitor::Kind kind,
+                             at::TensorList only_read)
     : monitor_(std::make_shared<CallMonitor>(std::move(step), rule, kind)) {
-  monitor_->start(inputs);
+  monitor_->start(inputs, only_read);
 }
 
 MonitoredCall::~MonitoredCall() {
   monitor_->stop(/*has_failed=*/true);
 }
 
-void CallMonitor::start(Arguments inputs) {
+void CallMonitor::start(Arguments inputs, at::TensorList only_read) {
   // Without a goal nothing here is replayed, so a pointer may as well count as a write.
   is_pure_ = step_->has_goal();
   if (is_pure_) {
     compares_inputs_ = step_->device().is_cpu() || !KnownReaders::instance().contains(rule_);
-    default_generator_hash_ = hash_of_state(at::globalContext().defaultGenerator(step_->device()));
+    default_generator_hash_ = hash_of_default_generator();
     for_each_tensor(inputs, [&](const at::Tensor& input) {
-      if (input.numel() > 0 && find_input(input.storage()) == nullptr) inputs_.push_back({input.storage()});
+      if (input.numel() == 0) return;
+      Input* const known = find_input(input.storage());
+      (known != nullptr ? *known : inputs_.emplace_back(Input{input.storage()})).may_be_written |=
+          std::ranges::none_of(only_read, [&](const at::Tensor& tensor) { return tensor.is_same(input); });
     });
     for (const Input& input : inputs_) {
-      if (!watch_writes(*storage_of(input.storage), weak_from_this())) before_write(input.storage);
+      if (input.may_be_written && !watch_writes(*storage_of(input.storage), weak_from_this()))
+        before_write(input.storage);
     }
   }
   outer_ = std::exchange(innermost_monitor, this);
@@ -92,7 +97,7 @@ bool CallMonitor::postpones_write(Step& step, const c10::Storage& storage) {
     Input* const input = monitor->step_.get() == &step ? monitor->find_input(storage) : nullptr;
     if (input == nullptr) continue;
     input->was_watched_by_tape = true;
-    if (monitor->compares_inputs_) input->snapshot_for_tape = step.snapshot_if_needed(storage);
+    if (monitor->compares_inputs_ && input->may_be_written) input->snapshot_for_tape = step.snapshot_if_needed(storage);
     return true;
   }
   return false;
@@ -134,8 +139,13 @@ bool CallMonitor::is_in_unrecorded_call() {
   return innermost_monitor != nullptr && innermost_monitor->kind_ != Kind::kFunction;
 }
 
+uint64_t CallMonitor::hash_of_default_generator() const {
+  return hash_of_state(at::globalContext().defaultGenerator(step_->device()));
+}
+
 void CallMonitor::note_draw(const OpRule& rule, Arguments arguments) {
-  if (!rule.generator || !arguments[*rule.generator].isNone()) {
+  if (!rule.generator || !arguments[*rule.generator].isNone() ||
+      default_generator_hash_ != hash_of_default_generator()) {
     is_pure_ = false;
     return;
   }
@@ -149,7 +159,8 @@ void CallMonitor::intercept(const OperatorCall& call) {
   if (rule.is_wrapper || rule.is_note || call.decomposes() || step_->is_locked_by_this_thread()) return call.proceed();
   const auto arguments = call.arguments().vec();
   if (rule.has_effects) is_pure_ = false;
-  if (rule.draws_in(arguments)) note_draw(rule, arguments);
+  const bool draws = is_pure_ && !looks_into(rule) && rule.draws_in(arguments);
+  if (draws) note_draw(rule, arguments);
   for (const size_t index : rule.written_by(arguments)) {
     for_each_tensor(arguments[index], [&](const at::Tensor& tensor) {
       // A compiled graph writes only its inputs, which the trap sees, and buffers that we didn't see it allocate.
@@ -160,11 +171,14 @@ void CallMonitor::intercept(const OperatorCall& call) {
 
   call.proceed();
 
+  if (draws) default_generator_hash_ = hash_of_default_generator();
   if (rule.is_view) return;
   for_each_tensor(call.results(), [&](const at::Tensor& result) {
     if (!is_plain(result)) return;
     bool is_alias = false;
-    for_each_tensor(arguments, [&](const at::Tensor& input) { is_alias = is_alias || (is_plain(input) && input.is_alias_of(result)); });
+    for_each_tensor(arguments, [&](const at::Tensor& input) {
+      is_alias = is_alias || (is_plain(input) && input.is_alias_of(result));
+    });
     if (!is_alias) new_storages_.insert(storage_of(result));
   });
   if (is_pure_ && !call.results().empty() && call.results()[0].isTensor()) {
@@ -188,9 +202,8 @@ void CallMonitor::stop(bool has_failed) {
 
 OpaqueCall CallMonitor::finish() {
   stop(/*has_failed=*/false);
-  if (is_pure_ && !drawn_from_.defined()) {  // a kernel may take numbers from the generator by itself
-    is_pure_ = default_generator_hash_ == hash_of_state(at::globalContext().defaultGenerator(step_->device()));
-  }
+  // A kernel may take numbers from the generator by itself.
+  is_pure_ = is_pure_ && default_generator_hash_ == hash_of_default_generator();
   if (is_pure_ && written_inputs_.empty() && !step_->device().is_cpu()) KnownReaders::instance().add(rule_);
   const auto has_made = [made = std::move(new_storages_), kind = kind_](const c10::Storage& storage) {
     return kind == Kind::kCompiled ? storage.resizable() : made.count(storage_of(storage)) > 0;

@@ -50,6 +50,10 @@ class CallMonitor final : public Interceptor, public WriteListener, public std::
 
   static bool is_in_call();
   static bool is_in_unrecorded_call();
+  /// Whether the operators inside a call of this one must be seen, since they may be given a generator and it can't.
+  static bool looks_into(const OpRule& rule) {
+    return rule.draws && !rule.generator && !rule.dropout_probability && is_in_unrecorded_call();
+  }
   /// Whether a monitor will tell `step` if the pointer to `storage` that is being taken was used for writing.
   static bool postpones_write(Step& step, const c10::Storage& storage);
   /// Comes before an operator inside a custom function is recorded. Returns why it can't be replayed, or nothing.
@@ -60,6 +64,7 @@ class CallMonitor final : public Interceptor, public WriteListener, public std::
 
   struct Input {
     c10::Storage storage;
+    bool may_be_written = false;
     bool has_lent_pointer = false;
     std::optional<Checksum> checksum;  // from when it did
     c10::Storage old_contents;
@@ -67,10 +72,11 @@ class CallMonitor final : public Interceptor, public WriteListener, public std::
     c10::Storage snapshot_for_tape;
   };
 
-  void start(Arguments inputs);
+  void start(Arguments inputs, at::TensorList only_read);
   Input* find_input(const c10::Storage& storage);
   void settle(Input& input, bool is_written);
   void stop(bool has_failed);
+  [[nodiscard]] uint64_t hash_of_default_generator() const;
   void note_draw(const OpRule& rule, Arguments arguments);
 
   const std::shared_ptr<Step> step_;
@@ -84,7 +90,7 @@ class CallMonitor final : public Interceptor, public WriteListener, public std::
   ska::flat_hash_set<const c10::StorageImpl*> new_storages_;  // no older one can have had the same address
   bool is_pure_ = true;
   bool compares_inputs_ = true;
-  uint64_t default_generator_hash_ = 0;
+  uint64_t default_generator_hash_ = 0;  // after the last draw that was seen
   at::Generator drawn_from_;
   at::Generator before_first_draw_;
   Cost cost_;
@@ -93,7 +99,8 @@ class CallMonitor final : public Interceptor, public WriteListener, public std::
 /// Monitors the thread while it lives, or until `finish`.
 class MonitoredCall {
  public:
-  MonitoredCall(std::shared_ptr<Step> step, const OpRule& rule, Arguments inputs, CallMonitor::Kind kind);
+  MonitoredCall(std::shared_ptr<Step> step, const OpRule& rule, Arguments inputs, CallMonitor::Kind kind,
+                at::TensorList only_read = {});
   ~MonitoredCall();
   MonitoredCall(const MonitoredCall&) = delete;
   MonitoredCall& operator=(const MonitoredCall&) = delete;

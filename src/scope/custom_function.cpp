@@ -7,18 +7,20 @@
 namespace slimgrad::detail {
 
 std::unique_ptr<CustomFunctionCall> CustomFunctionCall::begin(const std::string& name, at::TensorList inputs,
-                                                              bool is_compiled) {
+                                                              bool is_compiled, at::TensorList only_read) {
   const torch::jit::Stack arguments(inputs.begin(), inputs.end());
   auto step = ScopeDispatcher::step_recording(arguments);
   if (!step) return nullptr;
-  return std::make_unique<CustomFunctionCall>(std::move(step), rule_of_function(name), arguments, is_compiled);
+  return std::make_unique<CustomFunctionCall>(std::move(step), rule_of_function(name), arguments, is_compiled,
+                                              only_read);
 }
 
 CustomFunctionCall::CustomFunctionCall(std::shared_ptr<Step> step, const OpRule& rule, Arguments inputs,
-                                       bool is_compiled)
+                                       bool is_compiled, at::TensorList only_read)
     : step_(std::move(step)),
       call_(step_->prepare(rule, nullptr, inputs, site_)),
-      monitored_(step_, rule, inputs, is_compiled ? CallMonitor::Kind::kCompiled : CallMonitor::Kind::kFunction) {}
+      monitored_(step_, rule, inputs, is_compiled ? CallMonitor::Kind::kCompiled : CallMonitor::Kind::kFunction,
+                 only_read) {}
 
 bool CustomFunctionCall::needs_rerun(Arguments results, const OpaqueCall& opaque) const {
   return std::ranges::any_of(results, [&](const c10::IValue& result) {

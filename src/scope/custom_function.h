@@ -23,10 +23,13 @@ class CustomFunctionCall {
   /// Takes the function's tensor arguments, and returns its outputs and then what it saves.
   using Rerun = std::function<std::vector<at::Tensor>(std::vector<at::Tensor>)>;
 
-  /// Null if no step would record the call. `name` tells functions apart.
-  static std::unique_ptr<CustomFunctionCall> begin(const std::string& name, at::TensorList inputs, bool is_compiled);
+  /// Null if no step would record the call. `name` tells functions apart. `only_read` are those of the inputs that
+  /// are known not to be written.
+  static std::unique_ptr<CustomFunctionCall> begin(const std::string& name, at::TensorList inputs, bool is_compiled,
+                                                   at::TensorList only_read);
 
-  CustomFunctionCall(std::shared_ptr<Step> step, const OpRule& rule, Arguments inputs, bool is_compiled);
+  CustomFunctionCall(std::shared_ptr<Step> step, const OpRule& rule, Arguments inputs, bool is_compiled,
+                     at::TensorList only_read);
 
   /// `make_rerun` is called only if there is a use for its result, which is null if the function's code forbids a
   /// second run.

@@ -165,7 +165,11 @@ ValueTable::Operator RecipeWriter::write(const Call& call, Arguments results, co
   if (!context_->state.has_process_settings_of(at_start_.state) && at_start_.concurrency.has_seen_other_threads()) {
     return {name, {}, "a replay would have to change the process's settings under other threads"};
   }
-  if (const auto reason = check_inputs(call, outputs.records[0].bytes, freed_bytes); !reason.empty()) {
+  int64_t output_bytes = outputs.records[0].bytes;
+  if (call.opaque != nullptr) {  // most of what such a call makes is what it saves
+    for (size_t i = 1; i < outputs.records.size(); ++i) output_bytes += outputs.records[i].bytes;
+  }
+  if (const auto reason = check_inputs(call, output_bytes, freed_bytes); !reason.empty()) {
     return {name, {}, reason};
   }
   op.overwrites = call.overwritten;

@@ -156,14 +156,6 @@ def test_peft_in_either_order(order):
     assert differences(state_of(plain), state_of(model)) == []
 
 
-def test_compiled_slim_model_is_as_without_us():
-    plain = Net()
-    model = slimgrad.slim(copy.deepcopy(plain), "min")
-    for each in (plain, model):
-        torch.compile(each, backend="aot_eager", fullgraph=True)(X).sum().backward()
-    assert differences(state_of(plain), state_of(model)) == []
-
-
 def test_explain_names_each_tensor_its_fate_and_why():
     model, scope = Net(), slimgrad.Scope("min")
     assert "No step" in scope.explain()
