@@ -63,6 +63,17 @@ def _bytes_made_by(node: fx.Node) -> int:
     return sum(_bytes_of(tensor) for tensor in _tensors_of(node) if _storage_of(tensor) not in old)
 
 
+def is_float_argument(node: fx.Node) -> bool:
+    """A float that Dynamo lets vary arrives in a tensor. A piece can't be handed the number, so it computes it again."""
+    value = value_of(node)
+    if not isinstance(value, torch.SymFloat) or free_unbacked_symbols(value):
+        return False
+    return all(
+        isinstance(value_of(each), torch.SymInt) or each.op == "placeholder" or is_float_argument(each)
+        for each in node.all_input_nodes
+    )
+
+
 def _can_be_an_input(node: fx.Node) -> bool:
     value = value_of(node)
     if isinstance(value, FakeTensor):
@@ -70,7 +81,7 @@ def _can_be_an_input(node: fx.Node) -> bool:
         return is_ordinary and str(value.storage_offset()) == "0"
     if isinstance(value, torch.SymInt):
         return not free_unbacked_symbols(value)
-    return node.target is torch.amp._enter_autocast  # `split_module` repeats it in each piece
+    return is_float_argument(node) or node.target is torch.amp._enter_autocast  # each piece repeats these
 
 
 def _cuts_in_changed_state(nodes: list[fx.Node]) -> Iterator[int]:

@@ -9,11 +9,20 @@ from torch import fx
 from torch._guards import TracingContext, tracing
 from torch.fx.passes.split_module import split_module
 
-from ._graph_cuts import assign_to_pieces, value_of
+from ._graph_cuts import assign_to_pieces, is_float_argument, value_of
 from ._graph_layouts import Layouts, choose_layouts
 
 _NAME = "slimgrad_name"  # of a node in the whole graph, among the metadata that its copies inherit
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+
+def _repeat_floats(graph: fx.Graph, piece_of: dict[fx.Node, int]) -> None:
+    for node in filter(is_float_argument, reversed(list(piece_of))):
+        for user in [user for user in node.users if piece_of.get(user, piece_of[node]) != piece_of[node]]:
+            with graph.inserting_before(user):
+                repeated = graph.node_copy(node)
+            piece_of[repeated] = piece_of[user]
+            user.replace_input_with(node, repeated)
 
 
 def _example_of(node: fx.Node, layout: torch.memory_format | None) -> Any:
@@ -67,6 +76,7 @@ def compile_in_pieces(
     piece_of = assign_to_pieces(whole.graph)
     if len(set(piece_of.values())) < fewest_pieces:
         return backend(whole, examples)
+    _repeat_floats(whole.graph, piece_of)
     layouts = choose_layouts(piece_of, is_inductor)
     for node in whole.graph.nodes:
         node.meta[_NAME] = node.name

@@ -3,7 +3,7 @@
 Note [How slim attaches]
 `slim` changes no class and adds no hook, since hooks turn off PyTorch's fast paths. It sets two kinds of attribute:
 - The model's `forward` becomes a `SlimForward`, which enters the scope. That covers a direct call of `.forward()`.
-- Each module in the model gets a `_ModuleCall`, for programs that replace `forward` afterwards or that call the
+- Each module in the model gets a `ModuleCall`, for programs that replace `forward` afterwards or that call the
   model's parts themselves. Calls before one backward share one step, as any forwards in one scope do.
 Both refer to their module weakly, so that `del model` frees it. A copy gets its own from `attach_to_copy`.
 """
@@ -36,7 +36,7 @@ from ._scope import Scope, Size
 _ModuleT = TypeVar("_ModuleT", bound=nn.Module)
 _ATTRIBUTE = "_slimgrad_forward"
 # Where `Module.compile` puts what `module(...)` runs. PyTorch leaves it out of pickles and copies.
-_CALL = "_compiled_call_impl"
+CALL = "_compiled_call_impl"
 
 
 class _Thread(threading.local):
@@ -49,6 +49,15 @@ _thread = _Thread()
 def _applies(scope: Scope) -> bool:
     """A budget is for training, but a limit holds in evaluation too."""
     return torch.is_grad_enabled() or (scope._has_limit and torch._C._current_graph_task_id() == -1)
+
+
+def parts_enter_scopes() -> bool:
+    """Whether a call of a part of a slimmed model enters that model's scope.
+
+    Inside one model's call, a module that it shares with another isn't bound by the other's budget. In backward, a call
+    is a checkpoint's second run, which must do what the first did.
+    """
+    return not _thread.scopes and torch._C._current_graph_task_id() == -1
 
 
 @runs_eagerly
@@ -123,7 +132,7 @@ class SlimForward:
     @runs_eagerly
     def _scope_and_forward(self) -> tuple[Scope | None, Callable[..., Any]]:
         forward = self._of_intended_model() if self._may_be_shared() else self
-        if vars(forward.model).get(_CALL) is None:  # a deep copy that was made without `__setstate__`
+        if vars(forward.model).get(CALL) is None:  # a deep copy that was made without `__setstate__`
             _attach_to_parts(forward.model, forward)
         return forward.scope, forward.__wrapped__
 
@@ -133,8 +142,8 @@ class SlimForward:
         model = self._model()
         if model is None:
             return True
-        call = vars(model).get(_CALL)
-        return isinstance(call, _ModuleCall) and call.holders() > 1
+        call = vars(model).get(CALL)
+        return isinstance(call, ModuleCall) and call.holders() > 1
 
     def _of_intended_model(self) -> "SlimForward":
         def is_holder(module: object) -> bool:
@@ -142,7 +151,7 @@ class SlimForward:
 
         caller = module_being_called(sys._getframe())
         if is_holder(caller):
-            return self  # a clone would have got its own in `_ModuleCall`
+            return self  # a clone would have got its own in `ModuleCall`
         found = [] if caller is None else [module for _, module in modules_under(caller) if is_holder(module)]
         if len(found) != 1:
             gc.collect()
@@ -183,7 +192,7 @@ class _UnboundForward:
     __hash__ = object.__hash__
 
 
-class _ModuleCall:
+class ModuleCall:
     """What `module(...)` runs, for a slimmed model and for each module in it."""
 
     def __init__(self, module: nn.Module, around: Sequence[SlimForward]) -> None:
@@ -194,6 +203,9 @@ class _ModuleCall:
         """Of the slimmed models that this module is a part of."""
         forwards = (reference() for reference in self._around)
         return [forward for forward in forwards if forward is not None and forward.scope is not None]
+
+    def scope_keys(self) -> str:
+        return " ".join(forward.scope._key for forward in self.around() if forward.scope is not None)
 
     @starts_no_graph
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -206,9 +218,7 @@ class _ModuleCall:
     @runs_eagerly
     def _scopes_to_enter(self, module: nn.Module) -> list[Scope | None]:
         scopes: list[Scope | None] = []
-        # Inside one model's call, a module that it shares with another isn't bound by the other's budget. In backward,
-        # a call is a checkpoint's second run, which must do what the first did.
-        if not _thread.scopes and torch._C._current_graph_task_id() == -1:
+        if parts_enter_scopes():
             scopes += [forward.scope for forward in self.around()]
         if _ATTRIBUTE in vars(module):
             forward = _own_forward(module)
@@ -229,7 +239,7 @@ class _ModuleCall:
 
 
 def _count_references_while_counting() -> int:
-    call = _ModuleCall.__new__(_ModuleCall)
+    call = ModuleCall.__new__(ModuleCall)
     return call.holders()
 
 
@@ -242,16 +252,16 @@ def _scope_given_to(module: nn.Module) -> Scope | None:
 
 
 def _models_around(module: nn.Module) -> list[SlimForward]:
-    call = vars(module).get(_CALL)
-    return call.around() if isinstance(call, _ModuleCall) else []
+    call = vars(module).get(CALL)
+    return call.around() if isinstance(call, ModuleCall) else []
 
 
 def _set_models_around(module: nn.Module, around: Sequence[SlimForward]) -> None:
     attributes = vars(module)
-    if isinstance(attributes.get(_CALL), _ModuleCall | None):  # otherwise `Module.compile` has the place
-        attributes.pop(_CALL, None)
+    if isinstance(attributes.get(CALL), ModuleCall | None):  # otherwise `Module.compile` has the place
+        attributes.pop(CALL, None)
         if around or _ATTRIBUTE in attributes:
-            attributes[_CALL] = _ModuleCall(module, around)
+            attributes[CALL] = ModuleCall(module, around)
 
 
 def _attach_to_parts(root: nn.Module, forward: SlimForward) -> None:

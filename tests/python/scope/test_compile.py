@@ -133,6 +133,17 @@ def test_a_scope_inside_compiled_code():
     check(Net(), lambda model, budget, **options: torch.compile(in_scope(slimgrad.Scope(budget), model), **options))
 
 
+def test_a_function_that_calls_the_parts_of_a_model_follows_its_budget():
+    model = Net()
+    compiled = torch.compile(lambda x: model.blocks(x), backend="aot_eager", fullgraph=True)
+    plain_peak, expected = train(model, compiled)
+    for share in (0.8, 0.6):
+        peak, state = train(slimgrad.slim(model, int(share * plain_peak)), compiled)
+        assert peak <= share * plain_peak
+        assert equal(state, expected)
+    assert train(slimgrad.unslim(model), compiled)[0] == plain_peak
+
+
 def test_a_graph_break():
     class Broken(Net):
         def forward(self, x):
