@@ -133,21 +133,18 @@ int64_t budget_in_room(int64_t room_bytes) {
   return std::max<int64_t>(room_bytes - static_cast<int64_t>(kSlackShare * static_cast<double>(room_bytes)), 1);
 }
 
-int64_t room_for_budget(int64_t budget_bytes) {
-  return budget_bytes + static_cast<int64_t>(kSlackShare / (1 - kSlackShare) * static_cast<double>(budget_bytes));
-}
-
 int64_t budget_under_limit(c10::Device device, std::optional<int64_t> limit_bytes) {
   return budget_in_room(room_on(device, limit_bytes));
 }
 
 int64_t limit_shortfall(c10::Device device, std::optional<int64_t> limit_bytes, int64_t budget_bytes,
                         int64_t live_bytes) {
-  return room_for_budget(budget_bytes) - room_on(device, limit_bytes) - live_bytes;
+  const auto room_bytes = static_cast<int64_t>(static_cast<double>(budget_bytes) / (1 - kSlackShare));
+  return room_bytes - room_on(device, limit_bytes) - live_bytes;
 }
 
 Limit::~Limit() {
-  if (idle_bytes_between_steps_ > 0) cap_pool(kNoBound);
+  if (room_at_step_start_ != 0) cap_pool(kNoBound);
 }
 
 std::string Limit::name() const {
@@ -169,9 +166,7 @@ int64_t Limit::measure_room(c10::Device device) {
 
 int64_t Limit::begin_step(c10::Device device) {
   if (applies_on(at::kCPU)) excess_before_step_ = std::max<int64_t>(excess_before_step_, take_excess_bytes());
-  const int64_t room_bytes = measure_room(device);
-  idle_bytes_between_steps_ = std::max<int64_t>(room_bytes - budget_in_room(room_bytes), 1);
-  return room_bytes;
+  return room_at_step_start_ = measure_room(device);
 }
 
 int64_t Limit::excess_with(c10::Device device, int64_t bytes) const {
@@ -191,7 +186,8 @@ int64_t Limit::end_backward() {
 
 // Nothing tells us when NumPy or Python allocates, so between steps the pool keeps no more than the slack.
 void Limit::end_step() const {
-  if (applies_on(at::kCPU)) cap_pool(idle_bytes_between_steps_);
+  const int64_t room_bytes = room_at_step_start_;
+  if (applies_on(at::kCPU)) cap_pool(std::max<int64_t>(room_bytes - budget_in_room(room_bytes), 0));
 }
 
 }  // namespace slimgrad::detail

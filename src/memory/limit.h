@@ -13,9 +13,8 @@
 
 namespace slimgrad::detail {
 
-/// The part of the room under a limit that a step plans with, at least one byte, and the reverse.
+/// The part of the room under a limit that a step plans with, at least one byte.
 int64_t budget_in_room(int64_t room_bytes);
-int64_t room_for_budget(int64_t budget_bytes);
 
 /// What a step that begins now may allocate, at least one byte. Without a limit, it is what the device has left.
 int64_t budget_under_limit(c10::Device device, std::optional<int64_t> limit_bytes);
@@ -55,6 +54,7 @@ class Limit {
   int64_t measure_room(c10::Device device);
   /// Like `measure_room`, for a step that begins now.
   int64_t begin_step(c10::Device device);
+  [[nodiscard]] int64_t room_at_step_start() const { return room_at_step_start_; }
 
   /// See `limit_shortfall`.
   [[nodiscard]] int64_t shortfall(c10::Device device, int64_t budget_bytes, int64_t live_bytes) const {
@@ -76,7 +76,7 @@ class Limit {
   const std::optional<int64_t> bytes_;
   ResidentCeiling ceiling_;
   std::atomic<bool> is_for_accelerator_ = false;
-  std::atomic<int64_t> idle_bytes_between_steps_ = 0;
+  std::atomic<int64_t> room_at_step_start_ = 0;
   std::atomic<int64_t> excess_before_step_ = 0;
   std::atomic<int64_t> excess_before_last_step_ = 0;
 };

@@ -212,7 +212,7 @@ void ScopeDispatcher::intercept(const OperatorCall& call) {
   if (!step_->has_budget() || is_in_backward()) return route(call, rule, mode);
   const bool is_evaluation = !was_entered_for_training_ && !c10::GradMode::is_enabled();
   // Nothing is recorded in evaluation, but the limit is still one on the device that it runs on.
-  if (is_evaluation && step_->has_limit() && step_->device().is_cpu()) prepare_step(call.arguments());
+  if (is_evaluation && step_->device().is_cpu()) prepare_step(call.arguments());
   try {
     // What follows a backward may be an optimiser, which must not be stopped half way.
     const bool may_stop = may_undo() || (c10::GradMode::is_enabled() && !step_->has_trained());

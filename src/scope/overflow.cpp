@@ -22,7 +22,11 @@ void Overflow::add_scope(const std::shared_ptr<ScopeState>& scope, int64_t budge
   scope_ = scope;
   first_budget_bytes_ = budget_bytes;
   has_limit_ = scope->limit() != nullptr && scope->limit()->applies_on(device_);
-  if (has_limit_) set_room(room_for_budget(budget_bytes) + memory_.live_bytes());
+  if (!has_limit_) return;
+  const int64_t room_bytes = scope->limit()->room_at_step_start() + memory_.live_bytes();
+  first_deficit_bytes_ = std::max<int64_t>(-room_bytes, 0);
+  most_room_bytes_ = 0;
+  set_room(room_bytes);
 }
 
 const ScopeOptions& Overflow::options() const {
@@ -30,7 +34,7 @@ const ScopeOptions& Overflow::options() const {
 }
 
 void Overflow::set_room(int64_t bytes) {
-  room_bytes_ = std::max<int64_t>(bytes, 0);
+  room_bytes_ = bytes + first_deficit_bytes_;
   most_room_bytes_ = std::max(most_room_bytes_, room_bytes_);
 }
 

@@ -99,7 +99,6 @@ void Step::adopt_goal() {
   const plan::Goal& goal = tape_->goal();
   has_goal_ = goal.kind != plan::Goal::Kind::kFree;
   has_budget_ = goal.budget_bytes > 0;
-  has_limit_ = overflow_.has_limit();
   level_bytes_ = goal.budget_bytes;
   if (!has_goal_) return;
   memory_.meter()->call_above(goal.kind == plan::Goal::Kind::kBudget ? goal.budget_bytes : 0, weak_from_this());
@@ -108,7 +107,7 @@ void Step::adopt_goal() {
 // See Note [A limit is real memory].
 void Step::follow_limit() {
   operators_at_last_look_ = modules_.size();
-  if (!has_limit_ || is_finished_ || has_backed_off_) return;
+  if (!overflow_.has_limit() || is_finished_ || has_backed_off_) return;
   plan::Goal goal = tape_->goal();
   const int64_t budget_bytes = overflow_.measure_budget();
   const auto change_bytes = static_cast<double>(std::abs(budget_bytes - level_bytes_));
@@ -259,7 +258,7 @@ std::optional<BudgetError> Step::end_forward() {
     tape_->finish_offloading();
     add_gap_op();
     close_forward();
-  } else if (is_evaluation && has_limit_ && overflow_.measure_over_bytes() > 0) {
+  } else if (is_evaluation && overflow_.has_limit() && overflow_.measure_over_bytes() > 0) {
     reported_peak_bytes_ = memory_.peak_bytes();
     budget_error_ = overflow_.check_limit();
   }
@@ -454,7 +453,7 @@ Report Step::report() {
 
 Report Step::make_current_report(int64_t peak_bytes) const {
   Report report = make_report(*tape_, modules_, peak_bytes);
-  if (has_limit_) report.stats.over_budget_bytes = overflow_.over_bytes();
+  if (overflow_.has_limit()) report.stats.over_budget_bytes = overflow_.over_bytes();
   return report;
 }
 

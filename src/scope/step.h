@@ -97,7 +97,6 @@ class Step final : public WriteListener, public PressureListener, public std::en
   /// Whether it evicts to make room, and whether it may raise BudgetError.
   [[nodiscard]] bool has_goal() const { return has_goal_; }
   [[nodiscard]] bool has_budget() const { return has_budget_; }
-  [[nodiscard]] bool has_limit() const { return has_limit_; }
   /// Whether, so far, it is just like a step that has been through backward. Such a step is seldom refused.
   [[nodiscard]] bool is_known() const { return is_known_; }
   /// Whether a backward has accumulated gradients, as opposed to returning some.
@@ -153,7 +152,6 @@ class Step final : public WriteListener, public PressureListener, public std::en
   std::atomic<bool> is_finished_ = false;
   std::atomic<bool> has_goal_ = false;
   std::atomic<bool> has_budget_ = false;
-  std::atomic<bool> has_limit_ = false;
   std::atomic<bool> is_known_ = false;
   std::atomic<bool> has_trained_ = false;
 

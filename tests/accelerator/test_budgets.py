@@ -185,15 +185,24 @@ def test_a_model_that_runs_out_of_memory_trains_with_a_limit(device, scale, make
     assert slimgrad.scope_of(model).stats(worst=True).over_budget_bytes == 0
 
 
+def test_a_limit_in_evaluation_is_one_on_the_device_and_not_on_the_host(device):
+    model = nn.Linear(64, 4096).to(device)
+    slimgrad.slim(model, limit=torch.accelerator.memory_allocated() + 2**22)
+    with torch.no_grad():
+        model(torch.ones(16, 64, device=device))
+        with pytest.raises(slimgrad.BudgetError, match="Raise the limit by"):
+            model(torch.ones(512, 64, device=device))
+
+
 @pytest.mark.parametrize("make", [perceptron, transformer])
 def test_a_step_recovers_when_the_device_has_less_than_it_says(device, testdev, make):
     training = Training(make, device, 1)
     training.model.zero_grad()
     failures = torch.accelerator.memory_stats()["num_ooms"]
     with only_free(device, 2 * training.plain_bytes):
-        testdev.set_unusable(int(1.35 * training.plain_bytes))
+        testdev.set_unusable(int(1.5 * training.plain_bytes))  # less is left than forward takes with no budget
         try:
-            training.assert_fits(slimgrad.Scope(limit="auto"), 0.65 * training.plain_bytes)
+            training.assert_fits(slimgrad.Scope(limit="auto"), 0.5 * training.plain_bytes)
         finally:
             testdev.set_unusable(0)
     assert torch.accelerator.memory_stats()["num_ooms"] > failures

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from .._scope import Scope
+from .._scope import Scope, _to_place
 from .forwards import around_forwards
 
 _OPTIONS = "_SLIMGRAD_RUN_OPTIONS"
@@ -23,8 +23,15 @@ _inherited = contextlib.ExitStack()
 def passed_to_children(options: Sequence[object]) -> Iterator[None]:
     """`options` are the arguments of a `Scope`."""
     _inherited.close()  # this command's options replace those of a command around it
+    budget, limit, offload, *rest = options
+    if (place := _to_place(offload)) and place != b"cpu":
+        offload = os.path.abspath(os.fsdecode(place))  # the script may change folder
     folders = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
-    added = {_OPTIONS: json.dumps(options), _PREFIX: sys.prefix, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    added = {
+        _OPTIONS: json.dumps([budget, limit, offload, *rest]),
+        _PREFIX: sys.prefix,
+        "PYTHONPATH": os.pathsep.join(filter(None, folders)),
+    }
     before = {name: os.environ[name] for name in added if name in os.environ}
     os.environ.update(added)
     try:

@@ -115,6 +115,23 @@ TEST(Scope, RejectsSenselessOptions) {
   EXPECT_THROW(Scope({.budget_bytes = 1_GiB, .limit_bytes = kAutoLimit}), c10::ValueError);
 }
 
+TEST(Scope, RunsAStepThatCannotFitIfToldToWarn) {
+  ScopedNet plain;
+  plain.loss().backward();
+  ScopedNet net;
+  const Scope scope({.budget_bytes = 1_KiB, .on_overflow = OnOverflow::kWarn});
+  scope.run([&] { return net.loss(); }).backward();
+  expect_same_tensors(plain.state(), net.state());
+  EXPECT_EQ(scope.stats().over_budget_bytes, scope.stats().peak_bytes - 1_KiB);
+}
+
+TEST(Scope, StopsAForwardBeforeItPassesTheLimit) {
+  const Scope scope({.limit_bytes = detail::resident_bytes() + 100_MiB});
+  const auto x = torch::ones({1}, torch::requires_grad());
+  EXPECT_THROW(scope.run([&] { return x.expand({256_MiB}).sin(); }), BudgetError);
+  EXPECT_LT(scope.stats(/*worst=*/true).peak_bytes, 1_MiB);
+}
+
 TEST(Scope, HoldsNothingAfterAnException) {
   ScopedNet net;
   const Scope scope({.budget_bytes = 1_KiB});

@@ -164,6 +164,14 @@ def test_small_tensors_and_the_steps_records_are_counted():
     assert peak_bytes() <= limit
 
 
+def test_a_forward_whose_records_alone_pass_the_limit_is_stopped():
+    h = torch.ones(8, requires_grad=True)
+    with pytest.raises(slimgrad.BudgetError, match="was stopped"), slimgrad.Scope(limit=(limit := limit_with(50))):
+        for _ in range(1_000_000):
+            h = h.sin()
+    assert peak_bytes() <= limit
+
+
 def test_an_optimiser_whose_state_cannot_fit_is_refused_before_its_step():
     model, x = blocks(2, 1024), torch.randn(4, 1024)  # 64 MiB
     bias = model[1].bias.clone()

@@ -303,7 +303,12 @@ def test_documented_recipe_keeps_the_ranks_together(strategy):
         return train(globals()[strategy]("plain"), step)
 
     def plain_loss(model, x, fits):
-        loss = model(x)
+        is_undone = not fits and dist.get_rank() == 1
+        with torch.random.fork_rng(enabled=is_undone):
+            buffers = [buffer.clone() for buffer in model.buffers()]
+            loss = model(x)
+        for buffer, before in zip(model.buffers(), buffers, strict=True) if is_undone else ():
+            buffer.copy_(before)
         return loss if fits else None
 
     scope = slimgrad.Scope(BUDGET)
