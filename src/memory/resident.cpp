@@ -18,7 +18,9 @@
 namespace slimgrad::detail {
 namespace {
 
-constexpr int64_t kBytesBetweenLooks = 4_MiB;
+// A look takes some microseconds, so the next comes after this share of the way to the ceiling.
+constexpr double kShareBetweenLooks = 0.25;
+constexpr int64_t kLeastBytesBetweenLooks = 4_MiB;
 // Free pages go this far below the ceiling, since more is allocated before the next look.
 constexpr int64_t kCeilingMarginBytes = 24_MiB;
 // malloc_trim walks the whole heap, so it runs again only when the process has grown by this much.
@@ -40,7 +42,7 @@ struct Ceilings {
   }
 
   std::atomic<bool> any = false;
-  std::atomic<int64_t> bytes_since_look = 0;
+  std::atomic<int64_t> bytes_until_look = 0;
   std::atomic<int64_t> bytes_after_malloc_trim = 0;
   std::mutex mutex;  // also for the ceilings' own fields
   std::vector<ResidentCeiling*> all;
@@ -62,6 +64,7 @@ void ResidentCeiling::set(int64_t bytes) {
   Ceilings& ceilings = Ceilings::instance();
   const std::scoped_lock lock(ceilings.mutex);
   bytes_ = bytes;
+  ceilings.bytes_until_look = 0;
   if (std::ranges::find(ceilings.all, this) != ceilings.all.end()) return;
   last_high_water_bytes_ = status_bytes("VmHWM:");
   ceilings.all.push_back(this);
@@ -89,12 +92,11 @@ int64_t ResidentCeiling::take_excess_bytes() {
 
 bool ResidentCeiling::is_look_due(int64_t bytes) {
   Ceilings& ceilings = Ceilings::instance();
-  return ceilings.any.load(std::memory_order_relaxed) && (ceilings.bytes_since_look += bytes) >= kBytesBetweenLooks;
+  return ceilings.any.load(std::memory_order_relaxed) && (ceilings.bytes_until_look -= bytes) <= 0;
 }
 
 void ResidentCeiling::look(int64_t new_bytes) {
   Ceilings& ceilings = Ceilings::instance();
-  ceilings.bytes_since_look = 0;
   const int64_t now_bytes = status_bytes("VmRSS:");
   int64_t lowest_bytes = std::numeric_limits<int64_t>::max();
   {
@@ -107,6 +109,9 @@ void ResidentCeiling::look(int64_t new_bytes) {
   const int64_t idle_bytes = idle_pool_bytes();
   const int64_t used_bytes = now_bytes - idle_bytes + new_bytes;
   const int64_t spare_bytes = lowest_bytes - kCeilingMarginBytes - used_bytes;
+  ceilings.bytes_until_look =
+      std::max(kLeastBytesBetweenLooks,
+               static_cast<int64_t>(kShareBetweenLooks * static_cast<double>(spare_bytes - idle_bytes)));
   if (spare_bytes < idle_bytes) trim_pool(std::max<int64_t>(spare_bytes, 0));
   ceilings.bytes_after_malloc_trim = std::min<int64_t>(ceilings.bytes_after_malloc_trim, used_bytes);
   if (spare_bytes >= 0 || used_bytes < ceilings.bytes_after_malloc_trim + kGrowthBetweenMallocTrims) return;

@@ -10,8 +10,8 @@ int64_t resident_bytes();
 /// Returns the pages of freed small blocks to the system, where the C library can.
 void trim_malloc();
 
-/// While one is set, the CPU allocator looks at resident memory after every few MiB that it hands out or takes back.
-/// Near the ceiling, it returns the free pages of the page pool and of malloc to the system. Any thread may call it.
+/// While one is set, the CPU allocator looks at resident memory now and then, and near the ceiling every few MiB.
+/// There it returns the free pages of the page pool and of malloc to the system. Any thread may call it.
 class ResidentCeiling {
  public:
   ResidentCeiling() = default;

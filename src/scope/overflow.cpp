@@ -9,6 +9,8 @@ namespace {
 constexpr int64_t kGraceBytes = 32_MiB;
 // Libraries that load in the first step are what the slack is for, so the budget doesn't pay for them again.
 constexpr int64_t kExpectedGrowthBytes = 16_MiB;
+// Trimming malloc's heap is slow, so it waits until the room has shrunk by this much.
+constexpr int64_t kTrimmedBytes = 4_MiB;
 constexpr double kSpareShareOfPeak = 1.0 / 16;
 
 }  // namespace
@@ -27,6 +29,7 @@ void Overflow::add_scope(const std::shared_ptr<ScopeState>& scope, int64_t budge
   first_deficit_bytes_ = std::max<int64_t>(-room_bytes, 0);
   most_room_bytes_ = 0;
   set_room(room_bytes);
+  room_after_trim_bytes_ = room_bytes;
 }
 
 const ScopeOptions& Overflow::options() const {
@@ -39,9 +42,14 @@ void Overflow::set_room(int64_t bytes) {
 }
 
 int64_t Overflow::measure_budget() {
+  const auto measure = [&] { return scope_->limit()->measure_room(device_) + memory_.live_bytes(); };
+  int64_t room_bytes = measure();
   // Small tensors that were evicted are still resident, and would cause more evictions.
-  if (device_.is_cpu() && memory_.peak_bytes() > room_bytes_ / 2) trim_malloc();
-  const int64_t room_bytes = scope_->limit()->measure_room(device_) + memory_.live_bytes();
+  const bool is_tight = memory_.peak_bytes() > room_bytes / 2;
+  if (device_.is_cpu() && is_tight && room_bytes < room_after_trim_bytes_ - kTrimmedBytes) {
+    trim_malloc();
+    room_after_trim_bytes_ = room_bytes = measure();
+  }
   set_room(room_bytes);
   const int64_t forgiven_bytes = device_.is_cpu() ? kExpectedGrowthBytes : 0;
   const int64_t budget_bytes =

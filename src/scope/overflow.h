@@ -73,6 +73,7 @@ class Overflow {
   int64_t others_budget_bytes_ = std::numeric_limits<int64_t>::max();
   int64_t room_bytes_ = 0;  // what the step may hold before the process reaches its limit, apart from the slack
   int64_t most_room_bytes_ = 0;
+  int64_t room_after_trim_bytes_ = 0;
   int64_t first_deficit_bytes_ = 0;  // how far into the slack, or beyond, the process was before the step began
   int64_t over_bytes_ = 0;
 };
