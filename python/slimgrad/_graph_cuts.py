@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._subclasses import FakeTensor
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
@@ -64,7 +65,7 @@ def _bytes_made_by(node: fx.Node) -> int:
 
 
 def is_float_argument(node: fx.Node) -> bool:
-    """A float that Dynamo lets vary arrives in a tensor. A piece can't be handed the number, so it computes it again."""
+    """A float that Dynamo lets vary arrives in a tensor. Each piece that needs the number takes it out again."""
     value = value_of(node)
     if not isinstance(value, torch.SymFloat) or free_unbacked_symbols(value):
         return False
@@ -81,12 +82,12 @@ def _can_be_an_input(node: fx.Node) -> bool:
         return is_ordinary and str(value.storage_offset()) == "0"
     if isinstance(value, torch.SymInt):
         return not free_unbacked_symbols(value)
-    return is_float_argument(node) or node.target is torch.amp._enter_autocast  # each piece repeats these
+    return is_float_argument(node) or node.target is _enter_autocast  # each piece repeats these
 
 
 def _cuts_in_changed_state(nodes: list[fx.Node]) -> Iterator[int]:
     def is_about_state(node: fx.Node) -> bool:
-        is_autocast = node.target in (torch.amp._enter_autocast, torch.amp._exit_autocast)
+        is_autocast = node.target in (_enter_autocast, _exit_autocast)
         return node.op == "call_function" and not is_autocast and not _storages_of(node, *node.all_input_nodes)
 
     def setting(node: fx.Node) -> str:
@@ -130,7 +131,17 @@ class _Cutter:
 
     def cuts_between(self, start: int, end: int) -> list[int]:
         cut = self._narrowest_between(start, end)
-        return [] if cut is None else [*self.cuts_between(start, cut), cut, *self.cuts_between(cut, end)]
+        if cut is None:
+            return [cut for cut in range(start + 1, end) if self._follows_large_result(cut, start, end)]
+        return [*self.cuts_between(start, cut), cut, *self.cuts_between(cut, end)]
+
+    def _follows_large_result(self, cut: int, start: int, end: int) -> bool:
+        """As logits that are returned beside their loss. In one piece with it, they would get a gradient of zeros."""
+        node = self._nodes[cut - 1]
+        is_returned_and_read = len(node.users) > 1 and any(user.op == "output" for user in node.users)
+        size = sum(_bytes_of(tensor) for tensor in _tensors_of(node) if tensor.requires_grad)
+        is_large = _LEAST_GAIN * size > self._made_before[end] - self._made_before[start]
+        return is_returned_and_read and is_large and cut not in self._forbidden
 
     def _narrowest_between(self, start: int, end: int) -> int | None:
         changes = [0] * (end - start + 1)

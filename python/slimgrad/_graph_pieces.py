@@ -1,11 +1,13 @@
 """Compiles a graph in pieces, each of which a scope can recompute. See Note [Scopes and torch.compile]."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import TracingContext, tracing
 from torch.fx.passes.split_module import split_module
 
@@ -23,6 +25,22 @@ def _repeat_floats(graph: fx.Graph, piece_of: dict[fx.Node, int]) -> None:
                 repeated = graph.node_copy(node)
             piece_of[repeated] = piece_of[user]
             user.replace_input_with(node, repeated)
+
+
+def _floats_in(graph: fx.Graph) -> set[str]:
+    values = map(value_of, filter(is_float_argument, graph.nodes))
+    return {str(symbol) for value in values for symbol in value.node.expr.free_symbols}
+
+
+@contextlib.contextmanager
+def _ignoring_floats(names: set[str]) -> Iterator[None]:
+    """The backend would make a constant of each float that a piece doesn't use, and compile again when it changes."""
+    names = names - TensorifyState.force_specializations
+    TensorifyState.force_specializations |= names  # it skips those that it takes for constants already
+    try:
+        yield
+    finally:
+        TensorifyState.force_specializations -= names
 
 
 def _example_of(node: fx.Node, layout: torch.memory_format | None) -> Any:
@@ -77,6 +95,7 @@ def compile_in_pieces(
     if len(set(piece_of.values())) < fewest_pieces:
         return backend(whole, examples)
     _repeat_floats(whole.graph, piece_of)
+    floats = _floats_in(whole.graph)
     layouts = choose_layouts(piece_of, is_inductor)
     for node in whole.graph.nodes:
         node.meta[_NAME] = node.name
@@ -86,7 +105,7 @@ def compile_in_pieces(
     given |= {node: getattr(caller, node.target) for node in caller.graph.find_nodes(op="get_attr")}
     originals = dict(zip(inputs, whole.graph.find_nodes(op="placeholder"), strict=True))
     for call in [node for node in caller.graph.nodes if node.op == "call_module"]:
-        piece = caller.get_submodule(call.target)
+        piece: fx.GraphModule = getattr(caller, call.target)
         piece.meta.update(whole.meta)
         for name in ("_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason"):
             if hasattr(whole, name):
@@ -96,10 +115,10 @@ def compile_in_pieces(
             node._dynamo_source = getattr(originals.get(argument), "_dynamo_source", None)
             is_given = argument in given
             piece_examples.append(given[argument] if is_given else _example_of(node, layouts.get(node.meta[_NAME])))
+        with _ignoring_floats(floats - _floats_in(piece.graph)):
+            compiled = _compile_piece(piece, piece_examples, layouts, backend)
         with caller.graph.inserting_before(call):
-            call.replace_all_uses_with(
-                caller.graph.call_function(_compile_piece(piece, piece_examples, layouts, backend), call.args)
-            )
+            call.replace_all_uses_with(caller.graph.call_function(compiled, call.args))
         caller.graph.erase_node(call)
     caller.recompile()
     return caller.forward

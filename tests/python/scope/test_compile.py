@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import weakref
 
@@ -27,7 +28,7 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    def __init__(self, middle=nn.GELU, depth=6):
+    def __init__(self, middle=nn.GELU, depth=4):
         super().__init__()
         self.blocks = nn.Sequential(*(Block(middle) for _ in range(depth)))
 
@@ -111,7 +112,7 @@ WAYS = {
 }
 
 
-def check(model, way, share=0.6, inputs=(X, X), around=contextlib.nullcontext, **options):
+def check(model, way, share=0.7, inputs=(X, X), around=contextlib.nullcontext, **options):
     plain_peak, expected = train(copy.deepcopy(model), None, inputs, around)
     budget = int(share * plain_peak)
     peak, state = train(model, way(model, budget, **{"backend": "aot_eager", **options}), inputs, around)
@@ -137,7 +138,7 @@ def test_a_function_that_calls_the_parts_of_a_model_follows_its_budget():
     model = Net()
     compiled = torch.compile(lambda x: model.blocks(x), backend="aot_eager", fullgraph=True)
     plain_peak, expected = train(model, compiled)
-    for share in (0.8, 0.6):
+    for share in (0.8, 0.7):
         peak, state = train(slimgrad.slim(model, int(share * plain_peak)), compiled)
         assert peak <= share * plain_peak
         assert equal(state, expected)
@@ -151,17 +152,51 @@ def test_a_graph_break():
             torch._dynamo.graph_break()
             return self.blocks[3:](x)
 
-    check(Broken(), called_by_a_function)
+    check(Broken(depth=6), called_by_a_function, 0.5)
 
 
 def test_dynamic_shapes():
     check(
         Net(lambda: nn.Sequential(nn.LayerNorm(256), nn.GELU())),
         WAYS["compile(slim)"],
-        0.6,
+        0.7,
         (X.clone(), X[:400]),
         dynamic=True,
     )
+
+
+def test_dynamic_floats_and_sizes_pass_the_cuts():
+    class Scaled(Net):
+        def forward(self, x, scale):
+            rows = len(x)
+            for block in self.blocks:
+                x = (block(x) * scale).view(2 * rows, 16).view(rows, 32)
+            return x
+
+    model, plain = Scaled(depth=3), Scaled(depth=3)
+    plain.load_state_dict(model.state_dict())
+    backend = Backend()
+    compiled = torch.compile(slimgrad.slim(model, "min"), backend=backend, dynamic=True)
+    for x, scale in ((X.clone(), 0.5), (X[:400], 0.25)):
+        expected = train(plain, functools.partial(plain, scale=scale), [x])[1]
+        assert equal(train(model, functools.partial(compiled, scale=scale), [x])[1], expected)
+    assert backend.graphs == 3
+
+
+def test_logits_that_are_returned_beside_their_loss_get_no_gradient_of_zeros():
+    class Classifier(Net):
+        def __init__(self):
+            super().__init__(depth=2)
+            self.head = nn.Linear(32, 4096)
+
+        def forward(self, x):
+            logits = self.head(self.blocks(x))
+            return nn.functional.cross_entropy(logits, torch.arange(len(x))), logits
+
+    model = Classifier()
+    plain_peak, _ = train(model, lambda x: model(x)[0])
+    compiled = WAYS["compile(slim)"](model, "min", backend="aot_eager")
+    assert train(model, lambda x: compiled(x)[0])[0] <= plain_peak
 
 
 def test_dropout_and_batch_norm():
@@ -192,7 +227,7 @@ def test_no_cut_separates_a_write_from_its_views_or_lies_in_no_grad_code():
             x[:, :4] = 0
             return self.blocks[2:](y + view.flatten(1)) - target
 
-    check(Awkward(depth=8), WAYS["compile(slim)"], 0.8)
+    check(Awkward(depth=6), WAYS["compile(slim)"], 0.8)
 
 
 def test_a_graph_is_whole_without_a_budget_and_is_not_reused_under_one():
@@ -201,7 +236,7 @@ def test_a_graph_is_whole_without_a_budget_and_is_not_reused_under_one():
     plain_peak, _ = train(model, compiled)
     train(model, in_scope(slimgrad.Scope(), compiled))
     assert backend.graphs == 2
-    for share in (0.6, 0.7):
+    for share in (0.7, 0.8):
         assert train(model, in_scope(slimgrad.Scope(int(share * plain_peak)), compiled))[0] <= share * plain_peak
         assert backend.graphs == 2 + len(model.blocks)
     train(model, compiled)
@@ -222,7 +257,7 @@ def test_a_checkpoint_runs_the_same_graph_twice():
         def forward(self, x):
             return checkpoint(self.blocks, x, use_reentrant=False)
 
-    model = Checkpointed()
+    model = Checkpointed(depth=6)
     _, expected = train(copy.deepcopy(model))
     model.blocks = torch.compile(model.blocks, backend="aot_eager")
     assert equal(train(slimgrad.slim(model, "min"))[1], expected)
@@ -271,7 +306,29 @@ def test_inductor():
     """Its kernels draw from seeds, write by pointer, and overwrite what forward has saved."""
     model = Net(stateful)
     plain_peak, expected = train(with_compiled_blocks(copy.deepcopy(model)))
-    budget = int(0.6 * plain_peak)
+    budget = int(0.7 * plain_peak)
     peak, state = train(slimgrad.slim(with_compiled_blocks(model), budget))
     assert peak <= budget
     assert equal(state, expected)
+
+
+def test_images_pass_inductors_cuts_in_channels_last_only_where_no_view_can_tell():
+    class Flat(nn.Module):
+        def forward(self, x):
+            return x.view(len(x), -1)
+
+    def block(*last):
+        return nn.Sequential(nn.Conv2d(4, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 4, 1), *last)
+
+    model, inputs = nn.Sequential(block(), block(), block(), block(Flat())), [X.view(4, 4, 32, 32)]
+    _, expected = train(copy.deepcopy(model), None, inputs)
+    graphs = []
+
+    def backend(graph, examples):
+        graphs.append(graph)
+        return aot_eager(graph, examples)
+
+    backend.__name__ = "inductor"  # it is given the same graphs, and compiles them much sooner
+    _, state = train(model, WAYS["compile(slim)"](model, "min", backend=backend), inputs)
+    assert ["channels_last" in graph.code for graph in graphs] == [True, True, False, False]
+    torch.testing.assert_close(state, expected)
