@@ -136,9 +136,9 @@ void bind_custom_functions(py::module_& parent) {
     return py::reinterpret_steal<py::object>(PyDescr_NewClassMethod(&THPFunctionType, &apply_method));
   });
   module.def("offer_checkpoint_input", [](const at::Tensor& tensor, detail::AutogradSavedVariable& variable) {
-    if (!detail::ScopeDispatcher::current() || detail::Interpreter::installed()->has_own_object(tensor)) return;
+    if (!detail::ScopeDispatcher::current()) return;
     const py::gil_scoped_release released;
-    detail::offer_saved_tensor("checkpoint", tensor, variable);
+    detail::offer_checkpoint_input(tensor, variable);
   });
 }
 

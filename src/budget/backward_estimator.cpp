@@ -27,7 +27,7 @@ class DryRun {
     bool is_view = false;
   };
 
-  explicit DryRun(bool cautious) : cautious_(cautious) {}
+  explicit DryRun(Caution caution) : caution_(caution) {}
 
   /// Returns every node that `roots` lead to, but the weights', in order.
   std::vector<GraphNode*> discover(std::vector<GraphNode*> roots) {
@@ -46,7 +46,7 @@ class DryRun {
 
   /// Returns the peak while `node` runs and hands its results on.
   int64_t run(GraphNode& node, int64_t forward_workspace_bytes) {
-    const NodeRule rule = rule_of(node, cautious_);
+    const NodeRule rule = rule_of(node, caution_);
     std::vector<Gradient> incoming = std::move(states_[&node].gradients);
     if (incoming.empty() && node.num_inputs() > 0) incoming.push_back(allocate(gradient_bytes(node, 0)));
     int64_t incoming_bytes = 0;
@@ -59,7 +59,9 @@ class DryRun {
       const auto& edge = node.next_edge(i);
       if (!edge.is_valid()) continue;
       const int64_t bytes = gradient_bytes(*edge.function, edge.input_nr);
-      if (incoming.size() == 1) results[i] = pass_on(incoming[0], rule, bytes == incoming_bytes);
+      if (incoming.size() == 1 && (i == 0 || rule.result != kSameAndNew)) {
+        results[i] = pass_on(incoming[0], rule, bytes == incoming_bytes);
+      }
       if (!results[i].block) {
         results[i] = allocate(bytes);
         new_bytes += bytes;
@@ -70,9 +72,11 @@ class DryRun {
     int64_t temporary_bytes = unreduced_bytes + rule.incoming * incoming_bytes + rule.outgoing * new_bytes +
                               rule.workspaces * forward_workspace_bytes;
     if (rule.result == kConvolved) {
-      temporary_bytes = convolution_backward_bytes(node, incoming_bytes, new_bytes, forward_workspace_bytes, cautious_);
+      temporary_bytes = convolution_backward_bytes(node, incoming_bytes, new_bytes, forward_workspace_bytes,
+                                                   caution_ == Caution::kHigh);
     } else if ((rule.result == kNew || rule.result == kBroadcast) && !incoming.empty() && !incoming[0].contiguous) {
-      temporary_bytes += incoming[0].whole || cautious_ ? incoming_bytes : 0;  // many kernels begin with contiguous()
+      temporary_bytes +=
+          incoming[0].whole || caution_ == Caution::kHigh ? incoming_bytes : 0;  // many kernels begin with contiguous()
     }
     peak_ = live_ + temporary_bytes;
     incoming.clear();
@@ -101,7 +105,7 @@ class DryRun {
     if (rule.result == kPart) return {gradient.block, false, false, true};
     if (!same_size || (rule.result == kReshaped && !gradient.contiguous)) return {};
     gradient.contiguous = gradient.contiguous && rule.result != kPermuted;
-    gradient.is_view = gradient.is_view || rule.result != kSame;
+    gradient.is_view = gradient.is_view || (rule.result != kSame && rule.result != kSameAndNew);
     return gradient;
   }
 
@@ -124,7 +128,7 @@ class DryRun {
     }
   }
 
-  bool cautious_;
+  Caution caution_;
   int64_t live_ = 0;
   int64_t peak_ = 0;
   std::unordered_map<GraphNode*, State> states_;
@@ -139,7 +143,7 @@ void BackwardEstimator::add(plan::OpId op, const at::Tensor& result) {
   last_result_bytes_ = result.numel() * result.element_size();
 }
 
-std::vector<BackwardEstimator::Bytes> BackwardEstimator::estimate(const plan::Trace& trace, bool cautious) const {
+std::vector<BackwardEstimator::Bytes> BackwardEstimator::estimate(const plan::Trace& trace, Caution caution) const {
   const auto op_count = static_cast<plan::OpId>(trace.ops.size());
   std::vector<NodePtr<>> alive;
   std::vector<GraphNode*> roots;
@@ -152,7 +156,7 @@ std::vector<BackwardEstimator::Bytes> BackwardEstimator::estimate(const plan::Tr
   }
 
   std::vector<Bytes> bytes(op_count);
-  DryRun run(cautious);
+  DryRun run(caution);
   plan::OpId current = op_count - 1;
   for (GraphNode* node : run.discover(std::move(roots))) {
     if (const auto found = ops.find(node); found != ops.end()) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "plan/trace.h"
+#include "rules/node_rules.h"
 #include "torch/node.h"
 
 namespace slimgrad::detail {
@@ -22,9 +23,9 @@ class BackwardEstimator {
   /// Notes the node, if any, that `op` gave to `result`. It doesn't keep the node alive.
   void add(plan::OpId op, const at::Tensor& result);
 
-  /// For each operator. If `cautious`, it assumes more of formulas that it doesn't know. A node of no operator (a view,
+  /// For each operator. A node of no operator (a view,
   /// a custom function, the accumulation into a weight) counts towards the operator whose backward comes before it.
-  [[nodiscard]] std::vector<Bytes> estimate(const plan::Trace& trace, bool cautious) const;
+  [[nodiscard]] std::vector<Bytes> estimate(const plan::Trace& trace, Caution caution) const;
 
   /// The size of the latest result that needs a gradient.
   [[nodiscard]] int64_t last_result_bytes() const { return last_result_bytes_; }

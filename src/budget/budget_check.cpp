@@ -50,7 +50,7 @@ std::optional<BudgetError> check_budget(Tape& tape, const MemoryProfile& memory,
   const int64_t budget_bytes = tape.goal().budget_bytes;
   const bool has_forward_fit = !forward_counts || forward_fits(tape, memory);
   if (has_forward_fit && !tape.is_budget_check_due()) return std::nullopt;
-  memory.estimate_backward(tape, MemoryProfile::Outlook::kLikely);
+  memory.estimate_backward(tape, MemoryProfile::Outlook::kLeast);
   if (has_forward_fit && tape.backward_fits()) return std::nullopt;
 
   const std::string bottleneck = describe_bottleneck(tape, modules);

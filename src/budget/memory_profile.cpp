@@ -30,9 +30,17 @@ void MemoryProfile::after_forward(const Tape& tape, plan::OpId op, c10::ArrayRef
   for_each_tensor(results, [&](const at::Tensor& result) {
     if (result.requires_grad() && is_plain(result)) estimator_.add(op, result);
   });
-  entries_.resize(op + 1, {.untracked_bytes = tape.baseline_bytes() - tape.program_value_bytes()});
+  // Operators that the tape adds by itself belong to the checkpoint that they are in.
+  const int64_t untracked_bytes = tape.baseline_bytes() - tape.program_value_bytes();
+  entries_.resize(op, {untracked_bytes, entries_.empty() ? -1 : entries_.back().recomputed_bytes});
+  entries_.push_back({untracked_bytes});
   last_op_ = op;
   in_backward_ = false;
+}
+
+void MemoryProfile::add_to_checkpoint(int64_t bytes) {
+  if (entries_.size() < 2 || entries_.end()[-2].recomputed_bytes < 0) return;  // these hooks are no checkpoint's
+  entries_.back().recomputed_bytes = entries_.end()[-2].recomputed_bytes + bytes;
 }
 
 void MemoryProfile::before_backward(const Tape& tape, plan::OpId op) {
@@ -43,8 +51,9 @@ void MemoryProfile::before_backward(const Tape& tape, plan::OpId op) {
 
 void MemoryProfile::estimate_backward(Tape& tape, Outlook outlook) const {
   const auto op_count = static_cast<plan::OpId>(tape.trace().ops.size());
-  std::vector<BackwardEstimator::Bytes> gradients =
-      estimator_.estimate(tape.trace(), /*cautious=*/outlook == Outlook::kSafe);
+  Caution caution = outlook == Outlook::kStarted ? Caution::kUsual : Caution::kNone;
+  if (outlook == Outlook::kSafe) caution = Caution::kHigh;
+  std::vector<BackwardEstimator::Bytes> gradients = estimator_.estimate(tape.trace(), caution);
   int64_t program_bytes = tape.program_value_bytes();
   const int64_t untracked_bytes = tape.baseline_bytes() - program_bytes;
 
@@ -56,7 +65,7 @@ void MemoryProfile::estimate_backward(Tape& tape, Outlook outlook) const {
     if (!save.is_donated) continue;
     // The loss writes its gradient over logits that nobody else holds.
     const plan::Value& logits = tape.trace().values[save.origin];
-    const bool is_leaving = logits.released == plan::kNever && outlook == Outlook::kLikely;
+    const bool is_leaving = logits.released == plan::kNever && outlook == Outlook::kLeast;
     if (is_leaving) leaving_bytes[save.by] += logits.bytes;
     if (is_leaving || logits.released != plan::kNever) {
       gradients[save.by].peak = std::max(gradients[save.by].peak - logits.bytes, gradients[save.by].waiting);
@@ -67,9 +76,9 @@ void MemoryProfile::estimate_backward(Tape& tape, Outlook outlook) const {
 
   for (plan::OpId op = op_count - 1; op >= 0; --op) {
     // What is saved out of the tape's sight, as under other hooks, is freed as backward passes it.
-    const int64_t untracked = static_cast<size_t>(op) < entries_.size()
-                                  ? std::min(entries_[op].untracked_bytes, untracked_bytes)
-                                  : untracked_bytes;
+    const Entry entry = static_cast<size_t>(op) < entries_.size() ? entries_[op] : Entry{untracked_bytes};
+    const int64_t untracked =
+        std::min(entry.untracked_bytes, untracked_bytes) + std::max<int64_t>(entry.recomputed_bytes, 0);
     if (outlook == Outlook::kSafe)
       gradients[op].peak += std::max<int64_t>(gradients[op].peak - gradients[op].waiting, 0) / 4;
     tape.set_baseline(op,

@@ -35,6 +35,11 @@ class MemoryProfile {
   /// `op` has been appended to the tape.
   void after_forward(const Tape& tape, plan::OpId op, c10::ArrayRef<c10::IValue> results);
 
+  /// The latest operator saves the inputs of a checkpoint, or is inside one and has `bytes` saved that the checkpoint's
+  /// second run will bring back.
+  void begin_checkpoint() { entries_.back().recomputed_bytes = 0; }
+  void add_to_checkpoint(int64_t bytes);
+
   /// Whether the operator last seen is `op`, in backward.
   [[nodiscard]] bool is_in_backward_of(plan::OpId op) const { return in_backward_ && op == last_op_; }
   void before_backward(const Tape& tape, plan::OpId op);
@@ -44,9 +49,10 @@ class MemoryProfile {
 
   /// How much to assume of the rest of the step.
   enum class Outlook {
-    kStarted,  ///< Backward has begun, so all that the program holds is known.
-    kLikely,   ///< Logits go once their loss is taken; a loss outside the scope needs nothing.
-    kSafe,     ///< Neither, and temporaries are larger than expected.
+    kLeast,         ///< What is sure: logits go once their loss is taken, and unknown formulas have no temporaries.
+    kStarted,       ///< Backward has begun, so all that the program holds is known.
+    kStartedLeast,  ///< The same, with no temporaries for unknown formulas.
+    kSafe,          ///< A loss is still to come, and temporaries are larger than expected.
   };
 
   /// Fills in the backward baselines of the tape's trace, from the graph or from a measured step just like it.
@@ -58,7 +64,8 @@ class MemoryProfile {
 
  private:
   struct Entry {
-    int64_t untracked_bytes = 0;  // live after the operator, but no value of the tape
+    int64_t untracked_bytes = 0;    // live after the operator, but no value of the tape
+    int64_t recomputed_bytes = -1;  // in a checkpoint: what it has saved up to this operator
     int64_t waiting_bytes = 0;
     int64_t backward_bytes = 0;
   };

@@ -76,7 +76,8 @@ void ApproximateModel::find_choices(const Goal& goal) {
   };
   const auto is_lost = [&](ValueId value) { return never_held[value] && !is_recomputable(value); };
   for (const Op& op : trace.ops) {
-    replayable_.push_back(static_cast<char>(op.replayable && !(has_no_budget && op.compute_bound) &&
+    replayable_.push_back(static_cast<char>(op.replayable &&
+                                            !(has_no_budget && op.compute_bound && !op.is_matrix_product) &&
                                             std::ranges::none_of(op.inputs, is_lost)));
   }
 

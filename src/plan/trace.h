@@ -45,6 +45,8 @@ struct Op {
   bool replayable = false;
   /// Products, convolutions, attention and random numbers, as opposed to what is bound by memory traffic.
   bool compute_bound = false;
+  /// The one compute-bound kind that may be replayed without a budget, where nothing cheaper saves much.
+  bool is_matrix_product = false;
   double seconds = 0;           ///< Of one run, by the cost model.
   int64_t workspace_bytes = 0;  ///< What a run needs beside its inputs and outputs.
   Baseline baseline;

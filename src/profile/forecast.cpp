@@ -16,7 +16,7 @@ constexpr int64_t kBudgetBytesPerSpareByte = 32;
 /// Without a budget, the tape doesn't record how to replay what is dear.
 plan::Trace as_without_budget(plan::Trace trace) {
   for (plan::Op& op : trace.ops) {
-    if (!op.compute_bound) continue;
+    if (!op.compute_bound || op.is_matrix_product) continue;
     op.replayable = false;
     op.inputs.clear();
     op.overwrites = plan::kNone;

@@ -28,6 +28,20 @@ std::string_view unless_indices_repeat(Arguments arguments, c10::Device /*device
   return std::ranges::all_of(indices, has_one_shape) && std::ranges::any_of(indices, are_distinct) ? "" : kRaces;
 }
 
+// With as many distinct indices as there are slices, as when a permutation is undone.
+
+bool copies_every_slice(Arguments arguments) {
+  const at::Tensor& self = arguments[0].toTensor();
+  return self.dim() > 0 && arguments[1].isInt() && arguments[2].toTensor().numel() == self.size(arguments[1].toInt());
+}
+
+bool puts_every_row(Arguments arguments) {
+  const auto indices = arguments[1].toListRef();
+  if (indices.size() != 1 || !indices[0].isTensor() || arguments[3].toBool()) return false;
+  const at::Tensor& index = indices[0].toTensor();
+  return index.defined() && index.scalar_type() == at::kLong && index.numel() == arguments[0].toTensor().size(0);
+}
+
 }  // namespace
 
 std::span<const OpRow> indexing_rows() {
@@ -45,9 +59,11 @@ std::span<const OpRow> indexing_rows() {
       {"sort topk", {kAll, Work::kSorting}},
       // On the CPU one thread takes each line. An accelerator sums in whichever order its threads arrive.
       {"cumsum index_add index_add_ scatter scatter_ scatter_add scatter_add_", {kCpu, Work::kWindow}},
-      {"index_put index_put_", {kCpu, Work::kWindow, unless_indices_repeat<1>}},
+      {"index_put", {kCpu, Work::kWindow, unless_indices_repeat<1>}},
+      {"index_put_", {.work = Work::kWindow, .exception = unless_indices_repeat<1>, .fills_in = puts_every_row}},
       {"_index_put_impl_ _unsafe_index_put put put_", {.exception = unless_indices_repeat<1>}},
-      {"index_copy index_copy_", {kCpu, Work::kWindow, unless_indices_repeat<2>}},
+      {"index_copy", {kCpu, Work::kWindow, unless_indices_repeat<2>}},
+      {"index_copy_", {.work = Work::kWindow, .exception = unless_indices_repeat<2>, .fills_in = copies_every_slice}},
       {"_unsafe_masked_index_put_accumulate", {kNone}},
       // Which of the results after the first are filled depends on the mode.
       {"_embedding_bag _embedding_bag_forward_only", {.weight = 0, .undefined_results = 0b1110}},

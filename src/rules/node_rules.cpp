@@ -19,18 +19,34 @@ struct NodeRow {
 };
 
 constexpr NodeRow kNodeRows[] = {
-    {"Add Alias Clone Squeeze Unsqueeze Expand", {kSame}},
+    {"Add Alias Clone Squeeze Unsqueeze Expand Frac ViewAsReal ViewAsComplex Conj", {kSame}},
     {"View UnsafeView ReshapeAlias", {kReshaped}},
     {"T Transpose Permute", {kPermuted}},
-    {"Cat Stack Sum", {kPart}},
+    {"Cat Stack Sum Complex", {kPart}},
+    {"IndexAdd ScatterAdd", {kSameAndNew}},
     {"Mul", {kBroadcast}},
-    {"Mm Addmm Bmm Relu Tanh Sigmoid Gelu Silu Exp Neg Sub Mean Softmax SafeSoftmax LogSoftmax NllLoss NativeLayerNorm "
-     "NativeGroupNorm ToCopy Slice Select Split SplitWithSizes Unbind Embedding Hardtanh Hardswish Hardsigmoid "
-     "LeakyRelu Elu Softplus Mish AvgPool2D AdaptiveAvgPool2D MaxPool2DWithIndices MseLoss SlimDropout SlimMaxPool "
-     "SlimRelu SlimCrossEntropy",
+    {"Mm Addmm Bmm Baddbmm Mv GroupedMm Relu Tanh Sigmoid Gelu Silu Exp Log Logit Neg Sub Rsub Lerp Mean Max Min "
+     "Softmax "
+     "SafeSoftmax LogSoftmax NllLoss MseLoss HuberLoss SmoothL1Loss BinaryCrossEntropyWithLogits NativeLayerNorm "
+     "NativeGroupNorm WeightNormInterface ToCopy Slice Select Split SplitWithSizes Unbind Diagonal Unfold AsStrided "
+     "Flip "
+     "Roll Repeat Tril Triu ConstantPadNd ReflectionPad1D ReplicationPad1D Embedding EmbeddingBag Index IndexSelect "
+     "IndexCopy IndexPut Gather Scatter MaskedSelect Sort Topk Cummax FftC2C FftC2R Hardtanh Hardswish Hardsigmoid "
+     "Hardshrink Softshrink Threshold LeakyRelu Elu Celu Softplus Mish LogSigmoid Glu PreluKernel RreluWithNoise Ceil "
+     "Floor Round Trunc Sign AvgPool2D AdaptiveAvgPool2D MaxPool2DWithIndices UpsampleNearest2D UpsampleBilinear2D "
+     "PixelShuffle SlimDropout SlimMaxPool SlimRelu SlimCrossEntropy",
      {kNew}},
     {"Convolution SlimConvolution", {kConvolved}},
-    {"NativeBatchNorm SlimBatchNorm Sin Cos Sqrt MaskedFill Where", {kNew, 1, 0}},
+    {"NativeBatchNorm SlimBatchNorm Abs Sin Sinh Cosh Sqrt Exp2 Expm1 Log2 Log10 Log1P MaskedFill Where NanToNum "
+     "Addcmul "
+     "NativeDropout Maximum Minimum",
+     {kNew, 1}},
+    {"Cos Tan Atan Reciprocal Rsqrt Pow Cumsum FftR2C Polar", {kNew, 2}},
+    {"Acosh Asinh Atanh Cumprod Logaddexp", {kNew, 3}},
+    {"Asin Acos Erf Erfc Erfinv Atan2 Addcdiv", {kNew, 4}},
+    {"Sinc Logcumsumexp ScatterReduce", {kNew, 7}},
+    {"Amax Amin Var Std VarMean LinalgVectorNorm Prod", {kNew, 0, 1}},
+    {"Logsumexp", {kNew, 0, 2}},
     {"ScaledDotProductFlashAttentionForCpu", {kNew, 1, 0, 2}},  // each thread has two blocks of scores, not one
     {"LinalgMatrixExp", {kNew, 4, 0, 4}},                       // forward again, on matrices of twice the side
     {"MkldnnRnnLayer", {kNew, 4, 2}},
@@ -69,7 +85,7 @@ bool scatters_gradient(const GradientShape& result, const GradientShape& input, 
 
 }  // namespace
 
-NodeRule rule_of(const GraphNode& node, bool cautious) {
+NodeRule rule_of(const GraphNode& node, Caution caution) {
   static const auto* const rules = [] {
     auto* table = new std::unordered_map<std::string_view, NodeRule>;
     for (const NodeRow& row : kNodeRows) {
@@ -78,7 +94,8 @@ NodeRule rule_of(const GraphNode& node, bool cautious) {
     return table;
   }();
   if (const auto found = rules->find(kind_of(node)); found != rules->end()) return found->second;
-  return cautious ? NodeRule{kNew, 3, 3, 2} : NodeRule{kNew, 1, 1};
+  if (caution == Caution::kNone) return {kNew};
+  return caution == Caution::kHigh ? NodeRule{kNew, 3, 3, 2} : NodeRule{kNew, 1, 1};
 }
 
 int64_t convolution_backward_bytes(const GraphNode& node, int64_t incoming_bytes, int64_t new_bytes,

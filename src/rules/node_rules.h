@@ -8,10 +8,11 @@ namespace slimgrad::detail {
 struct NodeRule {
   enum class Result {
     kNew,
-    kBroadcast,  ///< New, and a broadcast factor's gradient has the full size before it is summed.
-    kConvolved,  ///< New, by way of layouts that are oneDNN's own.
-    kSame,       ///< It passes its gradient on.
-    kReshaped,   ///< Likewise, but it copies a gradient that isn't contiguous.
+    kBroadcast,   ///< New, and a broadcast factor's gradient has the full size before it is summed.
+    kConvolved,   ///< New, by way of layouts that are oneDNN's own.
+    kSame,        ///< It passes its gradient on.
+    kSameAndNew,  ///< Likewise to its first input, and the others get new ones.
+    kReshaped,    ///< Likewise, but it copies a gradient that isn't contiguous.
     kPermuted,
     kPart,  ///< Views of parts of its gradient, or a view that expands it.
   };
@@ -23,8 +24,10 @@ struct NodeRule {
   int workspaces = 0;
 };
 
-/// If `cautious`, a node without a row is assumed to take more.
-NodeRule rule_of(const GraphNode& node, bool cautious);
+/// What a node without a row is assumed to take: no temporaries, as much as most formulas, or as much as nearly all.
+enum class Caution { kNone, kUsual, kHigh };
+
+NodeRule rule_of(const GraphNode& node, Caution caution);
 
 /// The temporaries of a convolution's backward, which makes `new_bytes` of gradients from `incoming_bytes`.
 int64_t convolution_backward_bytes(const GraphNode& node, int64_t incoming_bytes, int64_t new_bytes,

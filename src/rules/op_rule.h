@@ -73,6 +73,8 @@ struct OpFacts {
   bool gathers = false;
   /// It sets its first argument without reading it.
   bool fills = false;
+  /// Whether this very call does, for an operator that writes only some elements.
+  bool (*fills_in)(Arguments arguments) = nullptr;
   /// It fills from another tensor, as loading a checkpoint does, and not with a constant or random numbers.
   bool copies = false;
   /// It only calls other operators, which are the ones to record, although the dispatcher has a kernel for it.
@@ -139,6 +141,11 @@ struct OpRule : OpFacts {
 
   /// Whether a call draws random numbers. Attention does only with dropout.
   [[nodiscard]] bool draws_in(Arguments arguments) const;
+
+  /// Whether a call sets every element of its first argument without reading any, provided that it can be replayed.
+  [[nodiscard]] bool overwrites_all(Arguments arguments) const {
+    return fills || (fills_in != nullptr && fills_in(arguments));
+  }
 
   /// Why a call can't be replayed, whatever is known of its inputs, or nothing if it can.
   [[nodiscard]] std::string_view not_replayable_reason(Arguments arguments, c10::Device device) const;

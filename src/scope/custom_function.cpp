@@ -2,6 +2,7 @@
 
 #include "scope/dispatcher.h"
 #include "scope/packed_tensor.h"
+#include "torch/interpreter.h"
 #include "torch/stack.h"
 
 namespace slimgrad::detail {
@@ -80,15 +81,47 @@ void CustomFunctionCall::finish(at::TensorList outputs, c10::ArrayRef<Saved> sav
   step_->commit(call_, site_, results, collector.saved);
 }
 
-void offer_saved_tensor(const char* saver, const at::Tensor& tensor, AutogradSavedVariable& variable) {
+void offer_checkpoint_input(const at::Tensor& tensor, AutogradSavedVariable& variable) {
   const c10::IValue argument(tensor);
   const auto step = ScopeDispatcher::step_recording(argument);
-  if (!step || !step->has_goal() || variable.has_hooks() || !step->knows_history_of(tensor)) return;
+  if (!step || !step->has_goal() || variable.has_hooks()) return;
   Step::CallSite site;
-  Call call = step->prepare(rule_of_function(saver), nullptr, argument, site);
+  Call call = step->prepare(rule_of_function("checkpoint"), nullptr, argument, site);
+  call.begins_checkpoint = true;
   SaveCollector collector;
-  pack_after_saving(variable, collector);
+  const Interpreter* const python = Interpreter::installed();
+  if (step->knows_history_of(tensor) && (python == nullptr || !python->has_own_object(tensor))) {
+    pack_after_saving(variable, collector);
+  }
   step->commit(call, site, {}, collector.saved);
+}
+
+void follow_cpp_functions() {
+  // Nothing announces such a function. Its forward is a short stretch without grad mode, and what it saves is all that
+  // autograd saves between two operators.
+  struct Hook final : SavedTensorHook {
+    std::shared_ptr<SavedTensor> pack(const at::Tensor& tensor) override {
+      const auto packed = std::make_shared<PackedTensor>(tensor);
+      const c10::IValue argument(tensor);
+      const c10::AutoGradMode as_when_saved(true);  // autograd turns it off for a hook
+      if (const auto step = ScopeDispatcher::step_recording(argument)) {
+        Step::CallSite site;
+        Call call = step->prepare(rule_of_function("a custom function"), nullptr, {}, site);
+        step->commit(call, site, {}, packed);
+      } else {
+        packed->abandon();
+      }
+      return packed;
+    }
+  };
+  if (Interpreter::installed() != nullptr) return;
+  set_fallback_hook_finder([]() -> SavedTensorHook* {
+    static Hook hook;
+    const auto step = ScopeDispatcher::current_step();
+    const bool applies = step && step->has_goal() && !step->is_locked_by_this_thread() && is_intercepting() &&
+                         *ScopeDispatcher::pauses_of_this_thread() == 0 && thread_mode() == ThreadMode::kForward;
+    return applies ? &hook : nullptr;
+  });
 }
 
 }  // namespace slimgrad::detail

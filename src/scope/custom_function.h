@@ -45,7 +45,10 @@ class CustomFunctionCall {
   MonitoredCall monitored_;
 };
 
-/// Takes over a tensor that was saved outside any operator, such as an input of a checkpoint, if a step is recording.
-void offer_saved_tensor(const char* saver, const at::Tensor& tensor, AutogradSavedVariable& variable);
+/// A checkpoint has saved one of its inputs in `variable`. A step that is recording takes it over.
+void offer_checkpoint_input(const at::Tensor& tensor, AutogradSavedVariable& variable);
+
+/// In a program without Python, makes steps take over what `torch::autograd::Function`s save.
+void follow_cpp_functions();
 
 }  // namespace slimgrad::detail

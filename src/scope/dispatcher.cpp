@@ -65,7 +65,7 @@ bool ScopeDispatcher::records_backward_of(Step& step) {
   if (const auto self = current()) return self->step_.get() == &step && self->is_recording(ThreadMode::kCreateGraph);
   // Autograd's thread for an accelerator inherits the dispatch key, and nothing else, from the thread that is waiting.
   const auto waiting = step.dispatcher();
-  if (step.device().is_cpu() || !waiting || waiting->has_left_ || !is_intercept_key_included()) return false;
+  if (step.device().is_cpu() || !waiting || waiting->has_left_ || !is_intercepting()) return false;
   thread_in_scope = {waiting, waiting.get(), current_backward()};
   at_end_of_backward([guard = std::make_shared<std::optional<InterceptGuard>>(waiting)] { guard->reset(); });
   return records_backward_of(step);

@@ -2,6 +2,8 @@
 
 #include <cstdlib>
 
+#include "scope/custom_function.h"
+
 namespace slimgrad::detail {
 namespace {
 
@@ -22,6 +24,7 @@ ScopeEntry::ScopeEntry(std::shared_ptr<ScopeState> scope) : scope_(std::move(sco
     dispatcher_->add_inner_scope(scope_);
   } else {
     dispatcher_ = ScopeDispatcher::enter(scope_);
+    follow_cpp_functions();
     outermost_.emplace(dispatcher_);
   }
 }

@@ -42,7 +42,12 @@ struct SaveCollector final : SavedTensorHook {
     return saved.emplace_back(std::make_shared<PackedTensor>(tensor));
   }
 
+  void note_packed_by_other(const at::Tensor& tensor) override {
+    if (is_plain(tensor)) saved_elsewhere.push_back(storage_of(tensor));
+  }
+
   c10::SmallVector<std::shared_ptr<PackedTensor>, 4> saved;
+  c10::SmallVector<c10::StorageImpl*, 2> saved_elsewhere;
 };
 
 }  // namespace slimgrad::detail

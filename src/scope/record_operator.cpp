@@ -70,6 +70,7 @@ void record_once(const std::shared_ptr<Step>& step, const OperatorCall& call, co
     step->abandon(pending);
     throw;
   }
+  pending.saved_elsewhere = collector.saved_elsewhere;
   step->commit(pending, site, call.results(), collector.saved);
 }
 

@@ -194,6 +194,11 @@ void Step::commit(Call& call, const CallSite& site, Arguments results,
                                      is_saved_as_input(tensor->entry.tensor, call, results)));
   }
   memory_.after_forward(*tape_, op, results);
+  if (call.begins_checkpoint) {
+    memory_.begin_checkpoint();
+  } else if (has_saved_tensor_hook()) {
+    memory_.add_to_checkpoint(call.bytes_saved_elsewhere);
+  }
   note_new_operators(site.module, gradient_flags_of(call.arguments));
   forward_ = Forward::kOpen;
   backward_ = Backward::kUnplanned;
@@ -319,6 +324,8 @@ void Step::plan_backward() {
     MemoryProfile::copy_backward(*tape_, *twin);
   } else if (has_goal_) {
     memory_.estimate_backward(*tape_, MemoryProfile::Outlook::kStarted);
+    // A guess that can't be met would make backward give up on the budget, although it may well fit.
+    if (!tape_->backward_fits()) memory_.estimate_backward(*tape_, MemoryProfile::Outlook::kStartedLeast);
   }
   tape_->begin_backward();
   backward_ = Backward::kPlanned;

@@ -36,7 +36,12 @@ struct Call {
   bool has_private_generator = false;
   const OpaqueCall* opaque = nullptr;
   std::string_view not_replayable_reason;
+  bool begins_checkpoint = false;
+  /// What someone else's hook took, and from `commit` on, the bytes of the values that are new among that.
+  c10::SmallVector<c10::StorageImpl*, 2> saved_elsewhere;
+  int64_t bytes_saved_elsewhere = 0;
 
+  bool has_saved = false;  ///< Set by `commit`.
   /// For an in-place operator: the value that it writes over, and the saved tensors that were views of that value.
   plan::ValueId overwritten = plan::kNone;
   c10::SmallVector<SavedId, 2> detached_saves;

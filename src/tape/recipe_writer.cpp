@@ -13,6 +13,7 @@ namespace {
 // An operator's external inputs are copied up to this size, or this share of its outputs.
 constexpr int64_t kAlwaysCopiedBytes = 64_KiB;
 constexpr double kCopiedShare = 0.25;
+constexpr double kTinyShare = 1.0 / 32;
 
 struct TensorInput {
   const at::Tensor& tensor;
@@ -80,6 +81,17 @@ NewValues RecipeWriter::find_new_values(const Call& call, Arguments results) con
   return outputs;
 }
 
+// Without a budget, a value that nobody saves isn't held for replays. Where it is tiny and dear, as the shift of an
+// adaptive norm is, a copy of it keeps the large and cheap results behind it recomputable.
+plan::ValueId RecipeWriter::value_to_read(const Call& call, const at::Tensor& input) const {
+  const plan::ValueId value = storages_.find(storage_of(input));
+  if (most_copied_value_bytes_ < 0 || value == plan::kNone) return value;
+  if (value == call.overwritten || values_[value].saves > 0 || values_[value].is_uninitialised) return value;
+  const plan::Op& producer = trace_.ops[trace_.values[value].producer];
+  const bool is_dear = !producer.replayable || producer.compute_bound;
+  return is_dear && View(input).span_bytes() <= most_copied_value_bytes_ ? plan::kNone : value;
+}
+
 std::string_view RecipeWriter::check_call(const Call& call) const {
   if (!call.not_replayable_reason.empty()) return call.not_replayable_reason;
   if (call.opaque != nullptr) {
@@ -98,7 +110,7 @@ std::string_view RecipeWriter::check_inputs(const Call& call, int64_t output_byt
   for_each_input(call, [&](const TensorInput& input) {
     if (!input.is_read) return;
     const at::Tensor& tensor = input.tensor;
-    const plan::ValueId value = storages_.find(storage_of(tensor));
+    const plan::ValueId value = value_to_read(call, tensor);
     if (value == plan::kNone) {
       const auto bytes = inputs_.copy_bytes(tensor, input.is_weight);
       if (!bytes) reason = "one of its inputs can't be copied";
@@ -106,7 +118,7 @@ std::string_view RecipeWriter::check_inputs(const Call& call, int64_t output_byt
       // One copy serves every operator that reads the same bytes, so those that went without count too.
       if (bytes > 0) served_bytes = std::max(served_bytes, blocked_bytes_[storage_of(tensor)] += output_bytes);
     } else if (values_[value].is_uninitialised &&
-               !(call.rule.fills && tensor.is_same(call.arguments[0].toTensor()) && covers_storage(tensor))) {
+               !(tensor.is_same(call.arguments[0].toTensor()) && call.rule.overwrites_all(call.arguments))) {
       reason = "it was computed from uninitialised memory";
     } else if (bytes_of(tensor.storage()) != trace_.values[value].bytes) {
       reason = "one of its inputs was resized";
@@ -130,7 +142,7 @@ Recipe RecipeWriter::record(const Call& call, const NewValues& outputs, std::vec
   recorded.outputs = outputs.records;
   inputs.reserve(call.arguments.size());
   for_each_input(call, [&](const TensorInput& input) {
-    const plan::ValueId value = storages_.find(storage_of(input.tensor));
+    const plan::ValueId value = value_to_read(call, input.tensor);
     const bool is_needed = input.is_read || (value != plan::kNone && value == call.overwritten);
     const TensorArgument& argument = recorded.tensors.emplace_back(
         is_needed && value == plan::kNone
@@ -151,7 +163,9 @@ ValueTable::Operator RecipeWriter::write(const Call& call, Arguments results, co
   const Cost cost = cost_of(call.rule, call.arguments, results);
   op.seconds = cost.seconds + (call.opaque != nullptr ? call.opaque->cost.seconds : 0);
   op.compute_bound = cost.compute_bound;
-  if (freed_bytes && op.compute_bound) return {name, {}, "recomputing it takes time, and there is no budget"};
+  op.is_matrix_product = call.rule.work == Work::kProduct;
+  if (freed_bytes && op.compute_bound && !op.is_matrix_product)
+    return {name, {}, "recomputing it takes time, and there is no budget"};
   if (const auto reason = check_call(call); !reason.empty()) return {name, {}, reason};
   if (call.rule.work == Work::kAllocation) {
     return {name, [bytes = outputs.records[0].bytes, device = device_](ValueLookup) -> Storages {
@@ -165,6 +179,9 @@ ValueTable::Operator RecipeWriter::write(const Call& call, Arguments results, co
   if (!context_->state.has_process_settings_of(at_start_.state) && at_start_.concurrency.has_seen_other_threads()) {
     return {name, {}, "a replay would have to change the process's settings under other threads"};
   }
+  const bool may_copy_values = freed_bytes && !op.compute_bound && !call.has_saved;
+  most_copied_value_bytes_ =
+      may_copy_values ? static_cast<int64_t>(kTinyShare * static_cast<double>(outputs.records[0].bytes)) : -1;
   int64_t output_bytes = outputs.records[0].bytes;
   if (call.opaque != nullptr) {  // most of what such a call makes is what it saves
     for (size_t i = 1; i < outputs.records.size(); ++i) output_bytes += outputs.records[i].bytes;

@@ -27,6 +27,7 @@ class RecipeWriter {
 
  private:
   [[nodiscard]] std::string_view check_call(const Call& call) const;
+  [[nodiscard]] plan::ValueId value_to_read(const Call& call, const at::Tensor& input) const;
   std::string_view check_inputs(const Call& call, int64_t output_bytes, std::optional<int64_t> freed_bytes);
   Recipe record(const Call& call, const NewValues& outputs, std::vector<plan::ValueId>& inputs);
 
@@ -41,6 +42,7 @@ class RecipeWriter {
   /// so it is only a hint.
   ska::flat_hash_map<const c10::StorageImpl*, int64_t> blocked_bytes_;
   int64_t copied_bytes_ = 0;
+  int64_t most_copied_value_bytes_ = -1;  // for the call being written
 };
 
 /// Whether there are bytes before or between the elements of a view.

@@ -55,8 +55,8 @@ int64_t Tape::own_bytes() const {
 
 plan::ValueId Tape::value_in(const c10::Storage& storage) const {
   if (const plan::ValueId value = storages_.find(storage_of(storage)); value != plan::kNone) return value;
-  const auto lent =
-      std::ranges::find_if(lent_, [&](const Lent& loan) { return storage_of(values_[loan.value].held) == storage_of(storage); });
+  const auto lent = std::ranges::find_if(
+      lent_, [&](const Lent& loan) { return storage_of(values_[loan.value].held) == storage_of(storage); });
   return lent == lent_.end() ? plan::kNone : lent->value;
 }
 
@@ -120,27 +120,45 @@ void Tape::collect_released(bool thorough, bool may_allocate) {
   });
 }
 
+// What the storage holds becomes a value that can't be replayed, so later replays stop there.
+void Tape::cut_history(const c10::Storage& storage, std::string_view reason) {
+  const plan::ValueId value = storages_.find(storage_of(storage));
+  const plan::OpId producer = trace().values[value].producer;
+  const auto saves = end_value(value, storage, {});
+  const plan::OpId id = values_.add_operator(
+      scheduler_, {.seconds = trace().ops[producer].seconds, .baseline = {.forward_bytes = baseline_bytes()}},
+      {name_of(producer), {}, reason}, storage, has_budget());
+  storages_.set(storage, trace().ops[id].outputs[0]);
+  saved_.attach(saves, trace().ops[id].outputs[0], storage);
+}
+
 // See Note [Sharded blocks].
-void Tape::cut_histories() {
+void Tape::cut_sharded_block() {
   collect_released(/*thorough=*/true, /*may_allocate=*/true);
   block_has_ended_ = false;
   for (const c10::Storage& storage : storages_.alive()) {
-    const plan::ValueId value = storages_.find(storage_of(storage));
-    if (!values_[value].reads_in_place) continue;
-    const plan::OpId producer = trace().values[value].producer;
-    const auto saves = end_value(value, storage, {});
-    const plan::OpId id = values_.add_operator(
-        scheduler_, {.seconds = trace().ops[producer].seconds, .baseline = {.forward_bytes = baseline_bytes()}},
-        {name_of(producer), {}, "it leaves a block whose weights are sharded"}, storage, has_budget());
-    storages_.set(storage, trace().ops[id].outputs[0]);
-    saved_.attach(saves, trace().ops[id].outputs[0], storage);
+    if (values_[storages_.find(storage_of(storage))].reads_in_place) {
+      cut_history(storage, "it leaves a block whose weights are sharded");
+    }
+  }
+}
+
+// A storage that is used before it is complete, such as a cache with room to spare, is kept as it is.
+void Tape::cut_partial_fills(const OpRule& rule, Arguments arguments) {
+  for (size_t i = rule.is_in_place && rule.overwrites_all(arguments) ? 1 : 0; i < arguments.size(); ++i) {
+    if (i < rule.uses.size() && rule.uses[i] == ArgumentUse::kShapeOnly) continue;
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+      if (partial_fills_.take(storages_.find(storage_of(tensor))))
+        cut_history(tensor.storage(), "part of it is uninitialised");
+    });
   }
 }
 
 // Forward.
 
 Call Tape::prepare(const OpRule& rule, const c10::OperatorHandle* op, Arguments arguments) {
-  if (block_has_ended_) cut_histories();
+  if (block_has_ended_) cut_sharded_block();
+  if (!partial_fills_.empty()) cut_partial_fills(rule, arguments);
   Call call{rule, op};
   call.arguments.append(arguments.begin(), arguments.end());
   if (rule.is_in_place && knows_history_of(arguments[0].toTensor().storage())) {
@@ -217,7 +235,12 @@ void Tape::describe_outputs(const Call& call, const NewValues& outputs, plan::Op
     slot.is_uninitialised = is_allocation;
     if (i == 0 && call.overwritten != plan::kNone) {
       const ValueTable::Slot& before = values_[call.overwritten];
-      if (!before.is_uninitialised) slot.defined_bytes = before.defined_bytes;
+      if (!before.is_uninitialised) {
+        slot.defined_bytes = before.defined_bytes;
+      } else if (is_replayable && !partial_fills_.add(call.overwritten, value, call.arguments[0].toTensor())) {
+        slot.is_uninitialised = true;
+        slot.defined_bytes = 0;
+      }
       if (before.elements) slot.elements = std::make_unique<View>(*before.elements);
     } else if (is_allocation || call.rule.leaves_undefined(output.position)) {
       slot.defined_bytes = 0;
@@ -266,6 +289,7 @@ plan::OpId Tape::commit(Call& call, Arguments results, c10::ArrayRef<Saved*> sav
     abandon(call);  // another thread took a pointer meanwhile
   }
   if (call.overwritten != plan::kNone) adopt_clone(call, saved, op.baseline);
+  call.has_saved = !saved.empty();
   const NewValues outputs = recipes_.find_new_values(call, results);
 
   // The inputs that this very operator has had autograd save may be read in place.
@@ -300,6 +324,12 @@ plan::OpId Tape::commit(Call& call, Arguments results, c10::ArrayRef<Saved*> sav
                 .plain_bytes = input.is_leaf() ? 0 : bytes_of(input.storage())},
                {});
   }
+  for (const c10::StorageImpl* storage : call.saved_elsewhere) {
+    const plan::ValueId value = storages_.find(storage);
+    if (value != plan::kNone && !std::exchange(values_[value].is_saved_elsewhere, true)) {
+      call.bytes_saved_elsewhere += trace().values[value].bytes;
+    }
+  }
   inputs_.release_new_sources();
   return id;
 }
@@ -316,7 +346,8 @@ void Tape::end_loans() {
 }
 
 void Tape::move_on_in_backward() {
-  end_loans();
+  // One node may own the saved tensors of several operators.
+  if (std::exchange(borrowing_node_, running_node_id()) != running_node_id()) end_loans();
   collect_released(/*thorough=*/false, /*may_allocate=*/false);
   inputs_.stop_reading_unsaved();
 }

@@ -10,6 +10,7 @@
 // operators stop there, and all else that the block made is only ever wanted by its own backward.
 #pragma once
 
+#include "tape/partial_fills.h"
 #include "tape/recipe_writer.h"
 #include "tape/saved_records.h"
 
@@ -132,7 +133,9 @@ class Tape {
   [[nodiscard]] bool has_budget() const { return goal_.kind != plan::Goal::Kind::kFree; }
   [[nodiscard]] plan::ValueId value_in(const c10::Storage& storage) const;
   c10::SmallVector<SavedId, 2> end_value(plan::ValueId value, const c10::Storage& storage, c10::Storage snapshot);
-  void cut_histories();
+  void cut_history(const c10::Storage& storage, std::string_view reason);
+  void cut_sharded_block();
+  void cut_partial_fills(const OpRule& rule, Arguments arguments);
   void adopt_clone(Call& call, c10::ArrayRef<Saved*> saved, const plan::Baseline& baseline);
   void describe_outputs(const Call& call, const NewValues& outputs, plan::OpId op);
   SavedId save(const Call& call, const at::Tensor& tensor, plan::OpId by, const at::Tensor& result);
@@ -150,7 +153,9 @@ class Tape {
   SavedRecords saved_;
   RecipeWriter recipes_;
   ska::flat_hash_map<const c10::StorageImpl*, WeakStorage> kept_;
+  PartialFills partial_fills_;
   std::vector<Lent> lent_;
+  const void* borrowing_node_ = nullptr;
 };
 
 }  // namespace slimgrad::detail

@@ -38,8 +38,9 @@ class ValueTable final : public plan::Executor {
     int saves = 0;  ///< How many saved tensors wait for it.
     bool was_evicted = false;
     bool was_offloaded = false;
-    /// Only an operator that fills it may be replayed from it.
+    /// Wholly or in part. Only an operator that fills it, or a part of it, may be replayed from it.
     bool is_uninitialised = false;
+    bool is_saved_elsewhere = false;
     /// Replaying it would read an external input in the program's own memory, directly or not.
     bool reads_in_place = false;
     /// On an accelerator: the stream on which it was made last.

@@ -24,6 +24,10 @@ bool backward_has_chosen_inputs() {
   return chosen != nullptr && !chosen->empty();
 }
 
+const void* running_node_id() {
+  return torch::autograd::get_current_node().get();
+}
+
 void at_end_of_backward(std::function<void()> callback) {
   torch::autograd::Engine::get_default_engine().queue_callback(std::move(callback));
 }

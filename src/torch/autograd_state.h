@@ -20,6 +20,9 @@ bool backward_keeps_graph();
 /// Whether the running backward differentiates by chosen inputs alone, as `autograd.grad` does.
 bool backward_has_chosen_inputs();
 
+/// Tells the node that backward is running from all others that are alive. Null outside backward.
+const void* running_node_id();
+
 /// Calls `callback` when the running backward has succeeded. If it throws, so does that backward.
 void at_end_of_backward(std::function<void()> callback);
 

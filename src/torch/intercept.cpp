@@ -75,8 +75,9 @@ void OperatorCall::proceed_unseen() const {
   proceed();
 }
 
-bool is_intercept_key_included() {
-  return c10::impl::tls_is_dispatch_key_included(kInterceptKey);
+bool is_intercepting() {
+  return c10::impl::tls_is_dispatch_key_included(kInterceptKey) &&
+         !c10::impl::tls_is_dispatch_key_excluded(kInterceptKey);
 }
 
 InterceptGuard::InterceptGuard(std::shared_ptr<Interceptor> interceptor) : link_(std::make_shared<InterceptorLink>()) {

@@ -66,8 +66,9 @@ class InterceptGuard {
   std::shared_ptr<InterceptorLink> link_;
 };
 
-/// Whether this thread has an interceptor, or works for a thread that has, as autograd's threads do.
-bool is_intercept_key_included();
+/// Whether an operator that this thread calls now would come to its interceptors. Autograd's threads inherit that from
+/// the thread that they work for, although they inherit no interceptor.
+bool is_intercepting();
 
 /// While it lives, neither autograd nor an interceptor sees the operators that a kernel calls.
 class KernelGuard {

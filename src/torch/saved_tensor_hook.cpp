@@ -10,6 +10,7 @@
 #include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include <atomic>
 #include <utility>
 #include <vector>
 
@@ -20,6 +21,34 @@ using torch::autograd::Engine;
 
 thread_local std::vector<std::shared_ptr<SavedTensorHook>> native_hooks;
 thread_local SavedTensorHook* fallback_hook = nullptr;
+
+std::atomic<SavedTensorHook* (*)()> fallback_hook_finder = nullptr;
+
+SavedTensorHook* find_fallback_hook() {
+  const auto find = fallback_hook_finder.load(std::memory_order_relaxed);
+  return fallback_hook != nullptr || find == nullptr ? fallback_hook : find();
+}
+
+/// A stacked hook, whose tensors the fallback hook is told of.
+class ObservedHooks final : public torch::autograd::SavedVariableHooks {
+ public:
+  ObservedHooks(std::unique_ptr<SavedVariableHooks> inner, SavedTensorHook& observer)
+      : inner_(std::move(inner)), observer_(&observer) {}
+
+  void call_pack_hook(const at::Tensor& tensor) override {
+    std::exchange(observer_, nullptr)->note_packed_by_other(tensor);
+    inner_->call_pack_hook(tensor);
+  }
+  at::Tensor call_unpack_hook() override { return inner_->call_unpack_hook(); }
+  [[nodiscard]] std::optional<std::pair<c10::SafePyObject, c10::SafePyObject>> retrieve_unpack_hook_data()
+      const override {
+    return inner_->retrieve_unpack_hook_data();
+  }
+
+ private:
+  std::unique_ptr<SavedVariableHooks> inner_;
+  SavedTensorHook* observer_;
+};
 
 class NativeHookStack final : public HookStack {
  public:
@@ -51,9 +80,13 @@ class HookingEngine<torch::autograd::variable_list (Engine::*)(Parameters...)> f
   }
 
   std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
-    if (auto stacked = inner_.get_default_saved_variable_hooks()) return stacked;
-    SavedTensorHook* const hook = native_hooks.empty() ? fallback_hook : native_hooks.back().get();
-    return hook == nullptr || !saved_tensor_hooks_allowed() ? nullptr : hook_stack().adapt(*hook);
+    if (!saved_tensor_hooks_allowed()) return nullptr;
+    auto stacked =
+        native_hooks.empty() ? inner_.get_default_saved_variable_hooks() : hook_stack().adapt(*native_hooks.back());
+    SavedTensorHook* const fallback = find_fallback_hook();
+    if (fallback == nullptr) return stacked;
+    if (stacked) return std::make_unique<ObservedHooks>(std::move(stacked), *fallback);
+    return hook_stack().adapt(*fallback);
   }
 
   static inline Engine* original = nullptr;
@@ -71,8 +104,8 @@ HookStack& hook_stack() {
     HookingEngine<>::original = &original;
     // Distributed autograd, for one, uses more of an engine than can be passed on, so ours answers only when needed.
     torch::autograd::set_default_engine_stub([]() -> Engine& {
-      return fallback_hook == nullptr && native_hooks.empty() ? *HookingEngine<>::original
-                                                              : HookingEngine<>::instance();
+      return native_hooks.empty() && find_fallback_hook() == nullptr ? *HookingEngine<>::original
+                                                                     : HookingEngine<>::instance();
     });
     return installed_hook_stack != nullptr ? *installed_hook_stack : *new NativeHookStack;
   }();
@@ -95,6 +128,11 @@ FallbackHookGuard::FallbackHookGuard(SavedTensorHook* hook) : outer_(std::exchan
 
 FallbackHookGuard::~FallbackHookGuard() {
   fallback_hook = outer_;
+}
+
+void set_fallback_hook_finder(SavedTensorHook* (*find)()) {
+  hook_stack();
+  fallback_hook_finder = find;
 }
 
 struct NoHooksGuard::Suspended {

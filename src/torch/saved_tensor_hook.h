@@ -24,6 +24,9 @@ class SavedTensorHook {
 
   /// `tensor` may be an output of the node that saves it: holding it, not its `tensor_data()`, would make a cycle.
   virtual std::shared_ptr<SavedTensor> pack(const at::Tensor& tensor) = 0;
+
+  /// For a fallback hook: a stacked one is packing `tensor` in its place.
+  virtual void note_packed_by_other(const at::Tensor& /*tensor*/) {}
 };
 
 /// While it lives, `hook` packs what autograd saves on this thread. Only the innermost hook fires.
@@ -47,6 +50,9 @@ class FallbackHookGuard {
  private:
   SavedTensorHook* outer_;
 };
+
+/// `find` is asked for a fallback hook whenever a thread has none, and may return null.
+void set_fallback_hook_finder(SavedTensorHook* (*find)());
 
 /// While it lives, this thread has no hooks of any kind.
 class NoHooksGuard {

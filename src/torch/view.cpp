@@ -58,6 +58,13 @@ View View::shifted(int64_t bytes) const {
   return result;
 }
 
+View View::with_dtype(at::ScalarType dtype) const {
+  View result = *this;
+  result.dtype_ = dtype;
+  result.conjugate_ = result.negative_ = false;
+  return result;
+}
+
 at::Tensor View::stand_in(c10::Device device) const {
   return shifted(begin_byte()).of(allocate_storage(span_bytes(), device));
 }

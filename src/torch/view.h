@@ -22,6 +22,9 @@ class View {
   /// The same view of a storage whose first `bytes` were cut off.
   [[nodiscard]] View shifted(int64_t bytes) const;
 
+  /// The same elements of a storage of another type.
+  [[nodiscard]] View with_dtype(at::ScalarType dtype) const;
+
   /// Uninitialised memory of these sizes and strides.
   [[nodiscard]] at::Tensor stand_in(c10::Device device) const;
 
