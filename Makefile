@@ -74,6 +74,7 @@ test-tsan: | .venv/build.stamp
 ifeq ($(DEVICE),cpu)
 bench: build .venv/dev.stamp
 	python benchmarks/training.py --device $(DEVICE)
+	python benchmarks/setups.py
 	python benchmarks/offload.py
 	python benchmarks/overhead.py
 	python benchmarks/skip_init.py

@@ -20,7 +20,7 @@ class Task(NamedTuple):
     model: torch.nn.Module
     loss: Callable[[Callable[..., Any]], torch.Tensor]  # runs the model that it is given
     block: str  # the class that one would checkpoint
-    tight: float  # a budget near the least, as a share of plain's peak
+    tight: float = 0  # a budget near the least, as a share of plain's peak
 
     def plain(self) -> torch.Tensor:
         return self.loss(self.model)

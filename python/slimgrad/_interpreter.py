@@ -16,7 +16,7 @@ def is_parameter(tensor: torch.Tensor) -> bool:
         if isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter):
             return True
         module = module_being_called(sys._getframe())
-        parameters = () if module is None else module._parameters.values()
+        parameters = [] if module is None else list(module._parameters.values())
         return any(parameter is not None and torch._C._is_alias_of(parameter, tensor) for parameter in parameters)
 
 

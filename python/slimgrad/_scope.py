@@ -116,7 +116,7 @@ class Scope(_C.Block):
             memory), or "auto" for what the device or the container has.
         offload: "cpu" (from an accelerator to host memory) or a folder: a third place for a saved tensor, used under
             a budget where that is cheaper than recomputing it.
-        verify: Checks each recomputed value against a checksum of the original.
+        verify: Checks every replayed operator, and not only saved tensors, so that an error names the first to differ.
         on_overflow: For a step that can't fit, "raise" gives a `BudgetError`. With "warn" the step runs in as little
             memory as it can, and warns if no earlier step was as far over.
     """

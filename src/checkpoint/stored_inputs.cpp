@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "scope/custom_function.h"
 #include "torch/graph.h"
 #include "torch/identity.h"
 #include "torch/kernel_state.h"
@@ -77,6 +78,7 @@ void StoredInputs::store(bool cpu_offload) {
   for (Input& input : inputs_) {
     if (input.tensor.is_inference()) continue;
     input.saved = AutogradSavedVariable(input.tensor, /*is_output=*/false);
+    offer_checkpoint_input(input.tensor, input.saved);
     input.tensor.reset();
   }
 }

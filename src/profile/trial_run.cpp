@@ -139,7 +139,8 @@ void TrialRun::intercept(const OperatorCall& call) {
     undo_log_.record_contents(tensor);
   }
 
-  if (call.decomposes() || rule_of(call.op).substitute != nullptr) {
+  const OpRule& rule = rule_of(call.op);
+  if (call.decomposes() || rule.is_wrapper || rule.substitute != nullptr) {
     call.proceed();
   } else {
     call.proceed_unseen();

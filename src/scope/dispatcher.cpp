@@ -198,7 +198,7 @@ void ScopeDispatcher::route(const OperatorCall& call, const OpRule& rule, Thread
   }
   const bool is_recorded = is_recording(mode);
   if (is_recorded && mode == ThreadMode::kForward && rule.substitute != nullptr && try_substitute(call, rule)) return;
-  if ((is_recorded || CallMonitor::is_in_call()) && (rule.is_wrapper || call.decomposes())) return call.proceed();
+  if ((is_recorded || CallMonitor::is_in_call()) && ((rule.is_wrapper && is_intercepting()) || call.decomposes())) return call.proceed();
   if (CallMonitor::looks_into(rule)) return call.proceed();
   if (!is_recorded || rule.is_view || !prepare_step(call.arguments())) return call.proceed_unseen();
   record_operator(std::shared_ptr<Step>(step_), call, rule);

@@ -20,12 +20,12 @@ def place(request, tmp_path):
 
 
 def chain(scope, x, stream=None):
-    """Each link saves 1 MiB that `erfinv` made, which is never replayed."""
+    """Each link saves 1 MiB that `cumsum` made, which an accelerator never replays."""
     with scope:
         h = x
         for _ in range(16):
             with on(stream):
-                h = h.erfinv()
+                h = h.cumsum(0).sin()
         return h.sum()
 
 

@@ -18,6 +18,11 @@ def scope_for(mode, **options):
     return scope
 
 
+def never_replayed(x):
+    """A copy of `x` by an operator that may race, as far as a scope can tell, so that its result can only be kept."""
+    return x.index_put((torch.zeros(2, dtype=torch.long),), x.new_zeros(()), accumulate=True)
+
+
 def outcome(program, scope):
     """The tensors that `program(scope)` returns, and the random state that it leaves."""
     torch.manual_seed(0)

@@ -10,7 +10,9 @@ import random
 import numpy as np
 import torch
 import torch.nn.functional as F
-from exactness import differences, outcome, scope_for
+from exactness import differences, never_replayed, outcome, scope_for
+from support import memory_of
+from torch.utils.checkpoint import checkpoint
 
 import slimgrad
 
@@ -40,6 +42,54 @@ def image(x):
 def in_bfloat16(m, a, b):
     with torch.autocast("cpu", torch.bfloat16):
         return (m.pick(a) @ m.weights[b % 3]).tanh().float()
+
+
+class ByPointer(torch.autograd.Function):
+    """Its forward writes by pointer, so only a second run of it can recompute its result."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        result = torch.empty(x.shape)
+        result.numpy()[...] = x.sin().numpy()
+        return result
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0].cos()
+
+
+class Counting(ByPointer):
+    """The same with a side effect, so it must never run twice."""
+
+    @staticmethod
+    def forward(ctx, x, results):
+        results.append(torch.tensor(len(results)))
+        return ByPointer.forward(ctx, x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ByPointer.backward(ctx, grad), None
+
+
+@torch.library.custom_op("random_programs::noisy", mutates_args=())
+def noisy(x: torch.Tensor) -> torch.Tensor:
+    return x + torch.rand(x.shape)
+
+
+noisy.register_autograd(lambda ctx, grad: grad)
+
+
+def in_pieces(m, a, b):
+    out = torch.empty(SIDE, SIDE)
+    out[:, : b + 1], out[:, b + 1 :] = m.pick(a)[:, : b + 1], m.pick(b)[:, b + 1 :]
+    return out
+
+
+def without_grad(m, a, b):
+    with torch.no_grad():
+        scale = m.pick(b).cos()
+    return m.pick(a) * scale
 
 
 def drop(m, a, b):
@@ -85,6 +135,17 @@ MAKERS = {
     "expand": lambda m, a, b: m.pick(a)[b % SIDE].expand(SIDE, SIDE) * 1,
     "detach": lambda m, a, b: m.pick(a).detach() + m.weights[1],
     "penalty": penalty,
+    "scan": lambda m, a, b: m.pick(a).cumsum(b % 2) / 8,
+    "fft": lambda m, a, b: torch.fft.irfft(torch.fft.rfft(m.pick(a)).conj()),
+    "index_add": lambda m, a, b: m.pick(a).index_add(0, torch.arange(SIDE) // (b + 1), m.pick(b)),
+    "racing": lambda m, a, b: never_replayed(m.pick(a)),
+    "randn_like": lambda m, a, b: m.pick(a) + torch.randn_like(m.pick(a)),
+    "in_pieces": in_pieces,
+    "no_grad": without_grad,
+    "by_pointer": lambda m, a, b: ByPointer.apply(m.pick(a)),
+    "counting": lambda m, a, b: Counting.apply(m.pick(a), m.results),
+    "extension": lambda m, a, b: noisy(m.pick(a)),
+    "checkpoint": lambda m, a, b: checkpoint(lambda x: F.dropout(x.sin()).tanh(), m.pick(a), use_reentrant=False),
 }
 WRITERS = {
     "add_": lambda m, a, b: m.pick(a).add_(m.pick(b) * 0.5),
@@ -116,7 +177,7 @@ def generate(seed):
     return draw(names, rng.randrange(5, 40)), draw([*MEDDLERS], rng.randrange(3)), mode
 
 
-def execute(forward, meddling, scope):
+def execute(forward, meddling, scope, stops_before_backward=False):
     """What the program computes. An instruction that PyTorch refuses is skipped; its error is part of the result."""
     m = Machine()
 
@@ -136,6 +197,8 @@ def execute(forward, meddling, scope):
             del made
         m.losses.append(m.pick(0).sin().sum())
         m.tensors = m.tensors[-1 :: -max(len(m.tensors) // 2, 1)]
+    if stops_before_backward:
+        return m
     for name, a, b in meddling:
         attempt(INSTRUCTIONS[name], m, a, b)
     for loss in m.losses:
@@ -156,6 +219,17 @@ def fails(forward, meddling, mode, **options):
         return fails(forward, meddling, error.needed_bytes, **options)
     except AssertionError:
         return True
+
+
+def share_held_for_backward(seeds, mode):
+    """What the programs hold between forward and backward in a scope, as a share of what they hold without one."""
+
+    def held_bytes(make_scope):
+        machines = []
+        programs = [generate(seed)[0] for seed in seeds]
+        return memory_of(lambda: machines.extend(execute(p, [], make_scope(), True) for p in programs))[1]
+
+    return held_bytes(lambda: scope_for(mode)) / held_bytes(contextlib.nullcontext)
 
 
 def shrink(forward, meddling, mode, **options):

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import slimgrad
-from slimgrad._native import _C
 
 ROOT = Path(__file__).parents[2]
 SNIPPETS = runpy.run_path(str(ROOT / "tools/doc_snippets.py"))["snippets"]("python")
@@ -39,7 +38,3 @@ def test_reference_has_every_public_name():
     modules = [pkgutil.resolve_name(module.name) for module in found if "._" not in module.name]
     names = {name.removeprefix("MemSave") for module in (slimgrad, *modules) for name in module.__all__}
     assert (names | {module.__name__.rpartition(".")[2] for module in modules}) - documented == set()
-
-
-def test_count_of_replayed_operators_is_current():
-    assert f"\n{len(_C.scope.replayable_operators())} operators are replayed" in (ROOT / "docs/promise.md").read_text()

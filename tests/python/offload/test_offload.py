@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import random_programs
 import torch
-from exactness import differences, outcome, scope_for
+from exactness import differences, never_replayed, outcome, scope_for
 from support import memory_of, peak_of
 
 import slimgrad
@@ -34,12 +34,12 @@ def open_files(folder, pid="self"):
 
 
 def chain(scope, links=16):
-    """Each link saves 1 MiB that an FFT made, which is never replayed. Returns the leaf and the loss."""
+    """Each link saves 1 MiB that is never replayed. Returns the leaf and the loss."""
     x = torch.randn(256, 512, dtype=torch.complex64, generator=torch.Generator().manual_seed(0), requires_grad=True)
     with scope:
         h = x
         for _ in range(links):
-            h = torch.fft.fft(h, norm="ortho")
+            h = never_replayed(h)
             h = h * h.abs().neg().exp()
         return x, h.abs().sum()
 
@@ -115,7 +115,7 @@ def test_layout_and_alignment_come_back(tmp_path, layout):
     cases = []
     with scope:
         for _ in range(4):
-            view = LAYOUTS[layout](x.erfinv().nan_to_num().neg())
+            view = LAYOUTS[layout](never_replayed(x).neg())
             cases.append((describe(view), view.detach().clone(), view.sin()))
             del view
     assert scope.stats().offloaded_bytes > 0

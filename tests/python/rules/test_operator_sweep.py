@@ -24,8 +24,10 @@ ALLOCATORS = {
     "empty_like": torch.empty_like,
     "empty_strided": lambda x: torch.empty_strided(x.shape, x.stride()),
     "new_empty": lambda x: x.new_empty(x.shape),
+    "empty_permuted": lambda x: torch.empty_permuted(x.shape, range(x.dim())),
+    "new_empty_strided": lambda x: x.new_empty_strided(x.shape, x.stride()),
 }
-UNINITIALISED = {*ALLOCATORS, "empty_permuted", "new_empty_strided", "resize_", "resize_as_"}
+UNINITIALISED = {*ALLOCATORS, "resize_", "resize_as_"}
 
 S = slimgrad.nn.functional
 FROZEN = torch.linspace(0.5, 2, 4)
@@ -62,6 +64,10 @@ OTHER_ENTRIES = [
     *(lambda x, f=f: f(x, inplace=True) for f in (F.mish, F.relu, F.silu)),
     lambda x: F.threshold_(x, 0.1, 2),
     *(lambda x, f=f: getattr(x.detach(), f)() for f in ("bernoulli_", "normal_", "uniform_", "zero_")),
+    *(lambda x, f=f: getattr(x.detach(), f)() for f in ("cauchy_", "exponential_", "log_normal_", "random_")),
+    lambda x: x.detach().geometric_(0.3),
+    lambda x: torch._grouped_mm(x.view(-1, 8), x.view(-1)[:128].view(2, 8, 8), torch.tensor([16, 36]).int()),
+    *(lambda x, m=m: F.pad(x, (1, 2, 0, 1, 1, 0), m) for m in ("reflect", "replicate")),
     *(lambda x, m=m: F.pad(x[0], (1, 2), m) for m in ("reflect", "replicate")),
     *(lambda x, m=m: F.pad(x, (1, 2, 0, 1), m) for m in ("reflect", "replicate")),
 ]
@@ -186,9 +192,16 @@ def test_operators(full):
 
 
 @pytest.mark.parametrize("name", ALLOCATORS)
-def test_allocation_is_replayed_only_for_an_operator_that_fills_it(name):
+def test_allocation_is_replayed_only_for_operators_that_fill_it(name):
     x, scope = torch.randn(8, 8, requires_grad=True), scope_for("everything")
-    for fill, replays in [(lambda t: t.fill_(2), 2), (lambda t: t[:4].fill_(2), 0), (lambda t: t[:4].mul_(2), 0)]:
+    fills = [
+        (lambda t: t.fill_(2), 2),
+        (lambda t: (t[:, 3:].fill_(1), t[:, :3].fill_(2), t)[2], 3),
+        (lambda t: (t[:4].fill_(1), t[:4].fill_(2), t)[2], 0),  # as many elements as it has, but not all of them
+        (lambda t: t[:4].fill_(2), 0),
+        (lambda t: t[:4].mul_(2), 0),
+    ]
+    for fill, replays in fills:
         with scope:
             loss = (fill(ALLOCATORS[name](x.detach()))[:4] * x[:4]).sum()
         loss.backward()

@@ -8,7 +8,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from exactness import differences, scope_for, state_of
+from exactness import differences, never_replayed, scope_for, state_of
 from support import peak_of
 from torch import nn
 
@@ -160,13 +160,13 @@ def test_explain_names_each_tensor_its_fate_and_why():
     model, scope = Net(), slimgrad.Scope("min")
     assert "No step" in scope.explain()
     with scope:
-        loss = model(X).sort().values.relu().sum()
+        loss = never_replayed(model(X)).sin().relu().sum()
     loss.backward()
     rows = [" ".join(line.split()) for line in scope.explain().splitlines()]
     assert len(rows) == 1 + 15 + 2
     assert any(row.startswith("gelu in body.3 Float[512, 64] 128 KiB") for row in rows)
     assert any(row.endswith("recomputed its room was needed") for row in rows)
-    assert rows[-2] == "sort Long[512, 64] 256 KiB kept its operator is not known to repeat bit for bit"
+    assert rows[-2].startswith("index_put Float[512, 64] 128 KiB kept its indices may repeat")
     assert rows[-1] == "relu Float[512, 64] 128 KiB packed backward reads only its sign"
 
 

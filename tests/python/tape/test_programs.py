@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from exactness import MODES, assert_exact, scope_for, state_of
+from exactness import MODES, assert_exact, never_replayed, scope_for, state_of
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.attention.flex_attention import flex_attention
@@ -607,7 +607,7 @@ def finaliser_calls_an_operator(scope):
 def activation_changes_during_forward(scope, write):
     x = leaf()
     with scope:
-        h = x.sort().values * 1
+        h = never_replayed(x) * 1
         before = tail(h + 1)
         write(h)
         loss = before + tail(h + 2)
@@ -620,7 +620,7 @@ def activation_changes_during_forward(scope, write):
 def activation_changes_after_forward(scope, write):
     x = leaf()
     with scope:
-        h = x.sort().values
+        h = never_replayed(x)
         loss = tail(h + 1)
     write(h)
     loss.backward()
@@ -964,7 +964,7 @@ def test_racing_operator_is_never_replayed():
     with scope:
         loss = torch.zeros(4, N).index_put_((torch.arange(N) % 4,), x.sin(), accumulate=True).sin().sum()
     loss.backward()
-    assert scope.stats().recomputed_ops == 0
+    assert "  kept  " in next(line for line in scope.explain().splitlines() if line.startswith("index_put_"))
 
 
 @pytest.mark.parametrize("mode", ["free", "min"])

@@ -17,11 +17,21 @@ FAULTS = {
     "replay_moves_the_generator": ("src/tape/recipe.cpp", "argument.toGenerator().clone()", "argument.toGenerator()"),
     "no_copy_before_a_write": ("src/tape/tape.cpp", "slot.held = std::move(snapshot);", ""),
 }
+ALWAYS_PLANTED = "stale_copy_is_reused"
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_random_programs_are_exact(full):
-    assert random_programs.first_failure(range(10_000 if full else 400)) is None
+@pytest.mark.parametrize("scope_works", [True, False])
+def test_random_programs_are_exact_and_smaller(full, scope_works, monkeypatch):
+    def check():
+        assert random_programs.share_held_for_backward(range(40), "everything") < 0.9
+        assert random_programs.first_failure(range(10_000 if full else 400)) is None
+
+    if scope_works:
+        return check()
+    monkeypatch.setenv("SLIMGRAD_DISABLE", "1")
+    with pytest.raises(AssertionError, match="share_held_for_backward"):
+        check()
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -29,7 +39,7 @@ def test_planted_fault_is_caught(fault, full, tmp_path):
     path, right, wrong = FAULTS[fault]
     source = (ROOT / path).read_text()
     assert source.count(right) == 1
-    if not full:
+    if not full and fault != ALWAYS_PLANTED:
         pytest.skip("compiles a faulty copy of a source file; run `make test-full`")
 
     # Loaded first, the faulty file's functions take the place of the library's. Files that were compiled in one batch
