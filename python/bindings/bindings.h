@@ -9,7 +9,7 @@ namespace slimgrad::python {
 namespace py = pybind11;
 
 /// While it lives, `torch.compile` leaves the Python code that this thread calls alone. It needs Python's lock.
-class Uncompiled {
+class [[gnu::visibility("hidden")]] Uncompiled {  // as pybind11's classes are
  public:
   Uncompiled();
   ~Uncompiled();

@@ -73,7 +73,7 @@ class _Inspection:
     def is_pure(self, function: object, takes_context: bool = False) -> bool:
         if not isinstance(function, FunctionType):
             return False
-        if _package_of(function) == "torch" and hasattr(function, "__wrapped__"):  # as `custom_fwd` makes
+        if function.__globals__.get("__name__", "").startswith("torch.") and hasattr(function, "__wrapped__"):  # custom_fwd
             return self.is_pure(function.__wrapped__, takes_context)
         if id(function) in self._seen:
             return True

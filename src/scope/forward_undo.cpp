@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 
 #include "replay/generators.h"
+#include "scope/call_monitor.h"
 #include "torch/kernel_state.h"
 #include "torch/stack.h"
 #include "torch/view.h"
@@ -45,12 +46,10 @@ void ForwardUndo::around(const OperatorCall& call, const OpRule& rule, bool is_k
   }
   if (call.announces_assignment()) before_write(arguments[0].toTensor(), is_known);
   for (const size_t index : rule.written_by(arguments)) {
-    // What is only overwritten is scratch, such as a compiled graph's buffers or the weights that FSDP gathers.
-    for_each_tensor(arguments[index], [&](const at::Tensor& tensor) {
-      if (rule.uses[index] != ArgumentUse::kShapeOnly || is_argument(tensor, arguments.slice(0, index))) {
-        before_write(tensor, is_known);
-      }
-    });
+    // A compiled graph's `out` arguments are its own buffers, and a list of them is FSDP unpacking gathered weights.
+    const bool is_scratch = rule.uses[index] == ArgumentUse::kShapeOnly &&
+                            (CallMonitor::is_in_unrecorded_call() || arguments[index].isTensorList());
+    if (!is_scratch) for_each_tensor(arguments[index], [&](const at::Tensor& old) { before_write(old, is_known); });
   }
   if (rule.is_view && !call.decomposes()) return run();
 

@@ -209,6 +209,16 @@ void ExternalInputs::stop_reading_unsaved() {
   }
 }
 
+void ExternalInputs::forget_latest_unsaved() {
+  for (; !unsaved_.empty(); unsaved_.pop_back()) {
+    const auto found = entries_.find(unsaved_.back());
+    if (found == entries_.end() || found->second.saves > 0) continue;
+    if (found->second.source != plan::kNone && scheduler_.is_relied_on(found->second.source)) return;
+    stop_reading(found->first, found->second, has_original_memory(*found->first, found->second), {});
+    entries_.erase(found);
+  }
+}
+
 bool ExternalInputs::has_just_been_freed(InPlaceSource& checked) {
   const ValueTable::Slot& slot = values_[checked.source];
   if (!slot.held || !slot.in_place) return false;

@@ -49,6 +49,8 @@ class ExternalInputs {
 
   /// Stops reading in place what autograd had saved and has let go of. It may allocate.
   void stop_reading_unsaved();
+  /// The same for the latest of those, as far as no replay needs them. It never allocates.
+  void forget_latest_unsaved();
 
   /// Whether memory that replays read has been freed since the last call, as FSDP frees a block's weights.
   [[nodiscard]] bool notice_freed_memory();

@@ -49,6 +49,7 @@ void SavedRecords::on_autograd_release(SavedId id) {
   if (record.storage != nullptr) inputs_.remove_save(record.storage);
   record.tensor.reset();
   record.input.reset();
+  inputs_.forget_latest_unsaved();  // the next unpack may be a whole checkpointed block away
 }
 
 // A node unpacks each tensor once in a backward. Anyone else who asks is reading `_saved_self` or the like.

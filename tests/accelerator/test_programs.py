@@ -1,11 +1,12 @@
 """Short programs that must give plain PyTorch's bits on the accelerator."""
 
 import gc
+import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
-from exactness import MODES, state_of
+from exactness import MODES, scope_for, state_of
 from on_device import assert_exact
 from torch import nn
 
@@ -307,3 +308,28 @@ def test_a_change_in_place_is_pytorchs_error(device):
         y.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_replay_that_differs_is_an_error_by_the_end_of_backward(device):
+    @torch.library.custom_op("on_device::drifts", mutates_args=())
+    def drifts(x: torch.Tensor) -> torch.Tensor:
+        return x * next(factors)
+
+    drifts.register_autograd(lambda ctx, grad: grad)
+    factors, weight = itertools.count(1), nn.Parameter(leaf(device, 256, 256))
+    with scope_for("everything"):
+        loss = drifts(weight.sin()).cos().sum()
+    with pytest.raises(RuntimeError, match="on_device::drifts gave other bits"):
+        loss.backward()
+
+
+def test_graph_that_the_devices_thread_builds_is_recomputed(device):
+    def program(scope):
+        weight = nn.Parameter(leaf(device, 256, 256))
+        with scope:
+            (slope,) = torch.autograd.grad(weight.sin().sin().sin().sum(), weight, create_graph=True)
+            loss = slope.square().sum()
+        return gradients(loss, weight)
+
+    stats = assert_exact(program, "everything").stats()
+    assert stats.recomputed_bytes > 2 * 256 * 256 * 4  # forward itself saves two tensors

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kernels/same_bits.h"
+#include "rules/op_rule.h"
 #include "rules/substitution.h"
 #include "torch/saved_tensor_hook.h"
 
@@ -132,7 +133,7 @@ TEST(Functional, ErrorsNameTheCallAndTheValue) {
 // Substitutes as a scope does, and replays each of our operators that draws nothing, without gradients.
 struct ReplayingSubstituter final : Interceptor {
   void intercept(const OperatorCall& call) override {
-    const Substitute substitute = substitute_for(call.op);
+    const Substitute substitute = rule_of(call.op).substitute;
     if (substitute != nullptr && substitute(call.stack)) return;
     const std::string& name = call.op.schema().name();
     if (!name.starts_with("slimgrad::")) return call.proceed();

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <set>
 
 #include "models.h"
@@ -137,6 +138,26 @@ TEST(Scheduler, WithoutABudgetRecomputesOnlyCheapOperatorsOnSavedValues) {
   program.scheduler.on_program_release(unsaved_product);
   program.save_and_release(other_activation);
   EXPECT_EQ(program.freed, std::set{activation});
+}
+
+TEST(Scheduler, WithoutABudgetRecomputesProductsOnlyWhereNothingCheaperSaves) {
+  for (const bool saves_activations : {false, true}) {
+    Program program({});
+    const ValueId input = program.map_source();
+    program.save_and_release(input);
+    std::set<ValueId> products;
+    for (int layer = 0; layer < 200; ++layer) {
+      const ValueId product = program.run(
+          {.inputs = {input}, .replayable = true, .compute_bound = true, .is_matrix_product = true, .seconds = 1});
+      products.insert(product);
+      program.save(product);
+      if (saves_activations) program.save_and_release(program.map(product, 1e-3));
+      program.scheduler.on_program_release(product);
+    }
+    const auto evicted = std::ranges::count_if(products, [&](ValueId value) { return program.freed.contains(value); });
+    EXPECT_EQ(evicted > 0, !saves_activations);
+    EXPECT_LE(evicted, std::ssize(products) / 5);
+  }
 }
 
 TEST(Scheduler, FollowsAnExactPlanAtOnceAndAnotherWhenRoomIsShort) {

@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 #include <slimgrad/scope.h>
+#include <torch/autograd.h>
 #include <torch/nn.h>
 
 #include <future>
@@ -87,6 +88,39 @@ TEST(Scope, IsExactAndWithinEachBudget) {
   }
   const Scope scope = evicting_everything();
   expect_same_tensors(plain.state, train_three_steps(&scope).state);
+}
+
+struct CountedSine : torch::autograd::Function<CountedSine> {
+  static inline int calls = 0;
+
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& x) {
+    ++calls;
+    context->save_for_backward({x});
+    return x.sin();
+  }
+
+  static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& gradients) {
+    return {gradients[0] * context->get_saved_variables()[0].cos()};
+  }
+};
+
+TEST(Scope, RecomputesWhatACustomFunctionSavesWithoutCallingItAgain) {
+  constexpr int kLinks = 32;
+  const at::Tensor x = torch::linspace(-2, 2, 1 << 16).requires_grad_();
+  const auto chain = [&] {
+    at::Tensor h = x.cos();
+    for (int link = 0; link < kLinks; ++link) h = CountedSine::apply(h + 1);
+    return h.sum();
+  };
+  const Tensors expected = torch::autograd::grad({chain()}, {x});
+
+  const auto budget = static_cast<int64_t>(kLinks / 2 * x.nbytes());
+  const Scope scope({.budget_bytes = budget});
+  const auto meter = detail::Meter::start(at::kCPU);
+  CountedSine::calls = 0;
+  expect_same_tensors(expected, torch::autograd::grad({scope.run(chain)}, {x}));
+  EXPECT_LE(meter->take_peak_bytes(), budget);
+  EXPECT_EQ(CountedSine::calls, kLinks);
 }
 
 TEST(Scope, RefusesABudgetWithOneThatWorks) {

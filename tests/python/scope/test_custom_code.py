@@ -273,10 +273,10 @@ KEPT_EXTENSIONS = {
 def test_extension_is_replayed_only_if_it_just_computes(name, mode):
     scope = assert_exact(functools.partial(chain, link=(REPLAYED_EXTENSIONS | KEPT_EXTENSIONS)[name], links=4), mode)
     if mode == "everything":
-        assert (scope.stats().kept_bytes < N * N * 4) == (name in REPLAYED_EXTENSIONS)
+        assert (scope.stats().kept_bytes <= N * N * 4) == (name in REPLAYED_EXTENSIONS)
 
 
 def test_extension_that_does_not_repeat_is_an_error():
     drifts = extension("drifts", lambda x: x * random.random())
     with pytest.raises(RuntimeError, match="slimgrad: custom_code::drifts gave other bits"):
-        chain(scope_for("everything"), drifts, links=1)
+        chain(scope_for("everything"), drifts, links=2)

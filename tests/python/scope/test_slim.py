@@ -213,9 +213,9 @@ def test_disabled_by_the_environment(monkeypatch):
 
 def test_verify_names_the_operator_that_differs():
     array = np.ones((64, 64), np.float32)
-    weight, x = torch.from_numpy(array), X.clone().requires_grad_()
+    weight, x = nn.Parameter(torch.from_numpy(array)), X.clone().requires_grad_()
     with scope_for("everything", verify=True):
-        loss = (x.sin() @ weight).sin().sum()
+        loss = (x.sin() @ weight).mul(2).sin().sum()
     array += 1  # a saved tensor, changed where nothing can see it
-    with pytest.raises(RuntimeError, match="verify=True found that mm gave other bits"):
+    with pytest.raises(RuntimeError, match="slimgrad: mm gave other bits"):
         loss.backward()

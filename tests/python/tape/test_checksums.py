@@ -146,7 +146,7 @@ def test_precision_settings_are_left_as_they_were_stated():
 
 
 def test_other_threads_never_see_forwards_settings():
-    seen, x = set(), torch.randn(N, N, requires_grad=True)
+    seen, x = set(), torch.nn.Parameter(torch.randn(N, N))
 
     @torch.library.custom_op("checksums::note_dtype", mutates_args=())
     def note_dtype(h: torch.Tensor) -> torch.Tensor:
