@@ -62,7 +62,7 @@ void MemoryProfile::estimate_backward(Tape& tape, Outlook outlook) const {
     if (!save.is_waiting) continue;
     if (save.form == SavedRecord::Form::kDropped) gradients[save.by].peak += save.view.span_bytes();
     if (save.form == SavedRecord::Form::kBits) gradients[save.by].peak += save.plain_bytes;
-    if (!save.is_donated) continue;
+    if (!save.backward_overwrites_it) continue;
     // The loss writes its gradient over logits that nobody else holds.
     const plan::Value& logits = tape.trace().values[save.origin];
     const bool is_leaving = logits.released == plan::kNever && outlook == Outlook::kLeast;

@@ -86,8 +86,8 @@ class Scheduler {
   /// nobody saved is allowed under a budget, where it shortens replays or makes them possible.
   void on_program_release(ValueId value);
 
-  /// The program has a released `value` again: backward unpacked it for a pass with `create_graph=True`, or for a
-  /// custom backward that may overwrite it. Until the next `on_program_release` or `discard` it stays held, under any
+  /// The program has a released `value` again: it was unpacked for a backward with `create_graph=True`, or because
+  /// the program read `grad_fn._saved_self`. Until the next `on_program_release` or `discard` it stays held, under any
   /// goal, and is left out of `held_bytes`. The trace keeps the first release.
   /// It does nothing if the program holds the value already, or if the value isn't held.
   void on_program_acquire(ValueId value);

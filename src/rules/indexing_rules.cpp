@@ -60,10 +60,12 @@ std::span<const OpRow> indexing_rows() {
       // On the CPU one thread takes each line. An accelerator sums in whichever order its threads arrive.
       {"cumsum index_add index_add_ scatter scatter_ scatter_add scatter_add_", {kCpu, Work::kWindow}},
       {"index_put", {kCpu, Work::kWindow, unless_indices_repeat<1>}},
-      {"index_put_", {.work = Work::kWindow, .exception = unless_indices_repeat<1>, .fills_in = puts_every_row}},
-      {"_index_put_impl_ _unsafe_index_put put put_", {.exception = unless_indices_repeat<1>}},
+      {"index_put_",
+       {.work = Work::kWindow, .why_not_repeatable = unless_indices_repeat<1>, .fills_in = puts_every_row}},
+      {"_index_put_impl_ _unsafe_index_put put put_", {.why_not_repeatable = unless_indices_repeat<1>}},
       {"index_copy", {kCpu, Work::kWindow, unless_indices_repeat<2>}},
-      {"index_copy_", {.work = Work::kWindow, .exception = unless_indices_repeat<2>, .fills_in = copies_every_slice}},
+      {"index_copy_",
+       {.work = Work::kWindow, .why_not_repeatable = unless_indices_repeat<2>, .fills_in = copies_every_slice}},
       {"_unsafe_masked_index_put_accumulate", {kNone}},
       // Which of the results after the first are filled depends on the mode.
       {"_embedding_bag _embedding_bag_forward_only", {.weight = 0, .undefined_results = 0b1110}},

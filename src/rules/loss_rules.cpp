@@ -23,10 +23,10 @@ std::span<const OpRow> loss_rows() {
       {"cross_entropy_loss",
        {.substitute = substitute_large_cross_entropy,
         .explicit_substitute = substitute_cross_entropy,
-        .substitute_takes_over_input = true,
+        .substitute_overwrites_input = true,
         .check_as_original = check_target_and_weights}},
       // Backward wants the logits, and the rest is a number for each row.
-      {"slimgrad::cross_entropy", {.repeats_on = kNone, .takes_over_input = true}},
+      {"slimgrad::cross_entropy", {.repeats_on = kNone, .backward_overwrites_input = true}},
       {"nll_loss_forward nll_loss2d_forward", {.need = shape_of_input}},
       // Past the lengths of a sample, the table that it returns for backward is uninitialised.
       {"_ctc_loss", {.undefined_results = 0b10}},

@@ -51,7 +51,8 @@ OpFacts facts_of(const c10::FunctionSchema& schema) {
 
 void find_writes(const c10::FunctionSchema& schema, OpRule& rule) {
   const bool is_norm = (mentions(schema, "batch_norm") || mentions(schema, "instance_norm")) &&
-                       !mentions(schema, "backward") && !mentions(schema, "no_training");
+                       !mentions(schema, "backward") && !mentions(schema, "no_training") &&
+                       !mentions(schema, "no_update") && !mentions(schema, "functional");
   for (size_t i = 0; i < schema.arguments().size(); ++i) {
     const c10::Argument& argument = schema.arguments()[i];
     const bool is_declared = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
@@ -60,7 +61,7 @@ void find_writes(const c10::FunctionSchema& schema, OpRule& rule) {
   }
   if (is_norm)
     rule.training_flag = argument_index(schema, mentions(schema, "instance") ? "use_input_stats" : "training");
-  // Eval mode has rows of its own, and writes nothing.
+  // Our batch norm runs only in eval mode, so it doesn't write its running statistics.
   if (schema.name().starts_with("slimgrad::")) rule.writes_in_training = rule.declared_writes;
   rule.is_in_place = rule.is_builtin && rule.writes_in_training == std::vector<size_t>{0} &&
                      schema.returns().size() == 1 && *schema.returns()[0].type() == *c10::TensorType::get();
@@ -147,7 +148,7 @@ std::string_view OpRule::not_replayable_reason(Arguments arguments, c10::Device 
   if (!device.is_cpu() && (repeats_on == Devices::kCpu || waits_for_device)) {
     return "its operator is not known to repeat bit for bit on an accelerator";
   }
-  return exception != nullptr ? exception(arguments, device) : std::string_view();
+  return why_not_repeatable != nullptr ? why_not_repeatable(arguments, device) : std::string_view();
 }
 
 Need OpRule::need_of(Arguments arguments, const at::Tensor& saved) const {

@@ -65,7 +65,7 @@ struct OpFacts {
   Devices repeats_on = Devices::kCpu;
   Work work = Work::kUnknown;
   /// Why this very call doesn't repeat, or nothing.
-  std::string_view (*exception)(Arguments arguments, c10::Device device) = nullptr;
+  std::string_view (*why_not_repeatable)(Arguments arguments, c10::Device device) = nullptr;
 
   /// The argument that is a weight, if any is.
   std::optional<size_t> weight = std::nullopt;
@@ -93,13 +93,13 @@ struct OpFacts {
   Need (*need)(Arguments arguments, const at::Tensor& saved) = nullptr;
   Compacts compacts = Compacts::kNothing;
   /// It saves its first argument, which the operator that it replaces doesn't, and its backward writes over it.
-  bool takes_over_input = false;
+  bool backward_overwrites_input = false;
 
   /// What a scope runs in its place, and what `slimgrad::nn::functional` does if that differs.
   Substitute substitute = nullptr;
   Substitute explicit_substitute = nullptr;
-  /// The substitute `takes_over_input`, so a scope uses it only on a tensor whose writes it follows.
-  bool substitute_takes_over_input = false;
+  /// The substitute `backward_overwrites_input`, so a scope uses it only on a tensor whose writes it follows.
+  bool substitute_overwrites_input = false;
   /// Adds to a substitute's result the checks that PyTorch's operator would make of what it saved.
   void (*check_as_original)(Arguments arguments, const at::Tensor& result) = nullptr;
 

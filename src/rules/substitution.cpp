@@ -18,7 +18,7 @@ class Substituter final : public Interceptor {
     const auto arguments = call.arguments().vec();
     if (!rule.explicit_substitute(call.stack)) return call.proceed();
     // Pooling's input is documented as free to change, since its backward reads nothing of it.
-    if (rule.substitute_takes_over_input) rule.check_as_original(arguments, call.results()[0].toTensor());
+    if (rule.substitute_overwrites_input) rule.check_as_original(arguments, call.results()[0].toTensor());
   }
 };
 

@@ -2,6 +2,7 @@
 
 #include "scope/dispatcher.h"
 #include "scope/packed_tensor.h"
+#include "scope/returned_saves.h"
 #include "torch/interpreter.h"
 #include "torch/stack.h"
 
@@ -51,9 +52,16 @@ void CustomFunctionCall::finish(at::TensorList outputs, c10::ArrayRef<Saved> sav
   OpaqueCall opaque = monitored_->finish();
   torch::jit::Stack results(outputs.begin(), outputs.end());
   SaveCollector collector;
+  std::vector<at::Tensor> packed;
   for (const auto& [tensor, variable] : saved) {
     results.emplace_back(tensor);
-    if (variable != nullptr && is_plain(tensor)) pack_after_saving(*variable, collector);
+    if (variable == nullptr || !is_plain(tensor)) continue;
+    pack_after_saving(*variable, collector);
+    packed.push_back(tensor);
+  }
+  const auto has_node = [](const at::Tensor& output) { return output.grad_fn() != nullptr; };
+  if (const auto* output = std::ranges::find_if(outputs, has_node); output != outputs.end() && !packed.empty()) {
+    hold_returned_saves(*output->grad_fn(), packed);
   }
 
   std::vector<size_t> copied;
@@ -104,6 +112,8 @@ void follow_cpp_functions() {
       const auto packed = std::make_shared<PackedTensor>(tensor);
       const c10::IValue argument(tensor);
       const c10::AutoGradMode as_when_saved(true);  // autograd turns it off for a hook
+      // Nothing tells its node, so `hold_returned_saves` can't be used. A tensor without a graph stays the very tensor.
+      if (!tensor.requires_grad()) return packed;
       if (const auto step = ScopeDispatcher::step_recording(argument)) {
         Step::CallSite site;
         Call call = step->prepare(rule_of_function("a custom function"), nullptr, {}, site);
@@ -115,7 +125,7 @@ void follow_cpp_functions() {
     }
   };
   if (Interpreter::installed() != nullptr) return;
-  set_fallback_hook_finder([]() -> SavedTensorHook* {
+  set_default_hook_finder([]() -> SavedTensorHook* {
     static Hook hook;
     const auto step = ScopeDispatcher::current_step();
     const bool applies = step && step->has_goal() && !step->is_locked_by_this_thread() && is_intercepting() &&

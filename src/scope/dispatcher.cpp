@@ -184,7 +184,7 @@ bool ScopeDispatcher::prepare_step(Arguments arguments) {
 
 bool ScopeDispatcher::try_substitute(const OperatorCall& call, const OpRule& rule) {
   if (call.awaits_autocast() || !prepare_step(call.arguments())) return false;
-  if (rule.substitute_takes_over_input && !step_->knows_history_of(call.arguments()[0].toTensor())) return false;
+  if (rule.substitute_overwrites_input && !step_->knows_history_of(call.arguments()[0].toTensor())) return false;
   const auto arguments = rule.check_as_original != nullptr ? call.arguments().vec() : std::vector<c10::IValue>();
   if (!rule.substitute(call.stack)) return false;
   if (rule.check_as_original != nullptr) rule.check_as_original(arguments, call.results()[0].toTensor());
@@ -198,7 +198,8 @@ void ScopeDispatcher::route(const OperatorCall& call, const OpRule& rule, Thread
   }
   const bool is_recorded = is_recording(mode);
   if (is_recorded && mode == ThreadMode::kForward && rule.substitute != nullptr && try_substitute(call, rule)) return;
-  if ((is_recorded || CallMonitor::is_in_call()) && ((rule.is_wrapper && is_intercepting()) || call.decomposes())) return call.proceed();
+  if ((is_recorded || CallMonitor::is_in_call()) && ((rule.is_wrapper && is_intercepting()) || call.decomposes()))
+    return call.proceed();
   if (CallMonitor::looks_into(rule)) return call.proceed();
   if (!is_recorded || rule.is_view || !prepare_step(call.arguments())) return call.proceed_unseen();
   record_operator(std::shared_ptr<Step>(step_), call, rule);

@@ -3,6 +3,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include "scope/dispatcher.h"
+#include "scope/returned_saves.h"
 #include "scope/step.h"
 
 namespace slimgrad::detail {
@@ -14,7 +15,7 @@ PackedTensor::~PackedTensor() {
 
 int64_t PackedTensor::bind(std::shared_ptr<Step> step, const SavedRecord& record, bool is_input) {
   step_ = std::move(step);
-  if (record.is_donated) version_.reset();
+  if (record.backward_overwrites_it) version_.reset();
   if (record.form != SavedRecord::Form::kAsItIs) {
     entry.tensor.reset();
   } else if (!is_input) {
@@ -27,13 +28,14 @@ int64_t PackedTensor::bind(std::shared_ptr<Step> step, const SavedRecord& record
 
 at::Tensor PackedTensor::unpack() {
   if (version_) version_->enforce();  // See Note [Hooks turn off the version check]
-  // Behind any hook, autograd restores the flag that the tensor had when it was saved. Plain PyTorch would see the new
-  // one.
+  // With a hook, autograd restores `requires_grad` as it was when the tensor was saved. Plain PyTorch would use the
+  // current flag, so we raise rather than differ.
   TORCH_CHECK(!required_grad_ || !c10::GradMode::is_enabled() || !is_in_backward() ||
                   *required_grad_ == entry.tensor.requires_grad(),
               "slimgrad: requires_grad of a saved ", entry.tensor.sizes(),
               " tensor was changed between forward and a backward with "
               "create_graph=True, which a scope can't follow. Change it before forward or after that backward.");
+  release_returned_saves();
   if (!step_) return entry.tensor;
   const bool is_recorded = ScopeDispatcher::records_backward_of(*step_);
   // Backward may run in inference mode, whose tensors have no version counter.

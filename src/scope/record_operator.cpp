@@ -57,7 +57,7 @@ void record_once(const std::shared_ptr<Step>& step, const OperatorCall& call, co
   SaveCollector collector;
   std::optional<OpaqueCall> opaque;
   try {
-    const FallbackHookGuard hooked(&collector);
+    const DefaultHookGuard hooked(&collector);
     if (rule.is_builtin) {
       run_builtin(*step, call, pending);
     } else if (is_worth_monitoring(*step, rule)) {

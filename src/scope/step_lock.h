@@ -1,9 +1,10 @@
 // The lock under which one thread at a time works on a step.
 //
 // Note [The step's lock]
-// It is never held while the program's own operators run. Its owner may take Python's lock, as freeing a tensor does.
-// Destructors, allocations and write callbacks can come with Python's lock held, or from the owner itself, so they
-// never wait for this one: they leave an event, which the owner handles before it unlocks.
+// It isn't held while forward's operators run. It is during replays, and its owner may take the GIL, to run a custom
+// function or to free a tensor. Callbacks can come with the GIL held, or from the owner itself, so none blocks on it. A
+// destructor leaves an event, which the owner handles before it unlocks. A write waits briefly, and then leaves an
+// event with a copy of the old contents. An allocation goes ahead without making room.
 #pragma once
 
 #include <c10/core/Storage.h>

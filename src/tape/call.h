@@ -23,6 +23,8 @@ struct OpaqueCall {
   at::Generator generator;
   /// Of the operators that were seen inside it.
   Cost cost;
+  /// Whether `torch.empty` gave it zeros, so that padding which it never writes is the same in a second run.
+  bool allocates_zeros = false;
 };
 
 /// Made by `Tape::prepare`, and ended by `commit` or `abandon`.
@@ -37,11 +39,12 @@ struct Call {
   const OpaqueCall* opaque = nullptr;
   std::string_view not_replayable_reason;
   bool begins_checkpoint = false;
-  /// What someone else's hook took, and from `commit` on, the bytes of the values that are new among that.
+  /// The storages that another saved-tensor hook packed during the call.
   c10::SmallVector<c10::StorageImpl*, 2> saved_elsewhere;
-  int64_t bytes_saved_elsewhere = 0;
 
-  bool has_saved = false;  ///< Set by `commit`.
+  // The tape fills these in.
+  bool has_saved = false;
+  int64_t bytes_saved_elsewhere = 0;  ///< Of those in `saved_elsewhere` that no earlier call had.
   /// For an in-place operator: the value that it writes over, and the saved tensors that were views of that value.
   plan::ValueId overwritten = plan::kNone;
   c10::SmallVector<SavedId, 2> detached_saves;

@@ -105,7 +105,7 @@ TensorArgument ExternalInputs::argument(const at::Tensor& tensor, bool is_weight
 void ExternalInputs::watch(c10::StorageImpl& storage, Entry& entry, plan::ValueId source) {
   entry.source = source;
   entry.mark = AllocationMark(storage);
-  values_[source].in_place->checks_version = !watch_writes(storage, listener_);
+  values_[source].borrowed->checks_version = !watch_writes(storage, listener_);
 }
 
 plan::ValueId ExternalInputs::read_in_place(const at::Tensor& tensor) {
@@ -113,16 +113,16 @@ plan::ValueId ExternalInputs::read_in_place(const at::Tensor& tensor) {
   Entry& entry = entries_.emplace(storage, Entry{tensor.storage().getWeakStorageImpl()}).first->second;
   if (entry.source != plan::kNone) {
     const ValueTable::Slot& slot = values_[entry.source];
-    if (slot.held && slot.in_place->version.passes() && has_original_memory(*storage, entry)) return entry.source;
+    if (slot.held && slot.borrowed->version.passes() && has_original_memory(*storage, entry)) return entry.source;
     // An in-place change of its shape moves the version and no byte.
     stop_reading(storage, entry, /*has_old_contents=*/false, {});
   }
   const plan::ValueId source = values_.add_source(scheduler_, tensor.storage());
-  values_[source].in_place =
-      std::make_unique<ValueTable::InPlace>(ValueTable::InPlace{bytes_of(tensor.storage()), VersionCheck(tensor)});
+  values_[source].borrowed =
+      std::make_unique<ValueTable::Borrowed>(ValueTable::Borrowed{bytes_of(tensor.storage()), VersionCheck(tensor)});
   watch(*storage, entry, source);
   new_sources_.push_back(source);
-  in_place_sources_.push_back({source});
+  borrowed_sources_.push_back({source});
   return source;
 }
 
@@ -154,7 +154,7 @@ void ExternalInputs::release_new_sources() {
 }
 
 bool ExternalInputs::has_original_memory(c10::StorageImpl& storage, const Entry& entry) const {
-  return entry.source != plan::kNone && !values_[entry.source].in_place->was_freed && entry.mark.is_on(storage);
+  return entry.source != plan::kNone && !values_[entry.source].borrowed->was_freed && entry.mark.is_on(storage);
 }
 
 // The source is forgotten if no replay depends on it, and otherwise moves to a copy. Where the old contents are gone
@@ -166,19 +166,19 @@ void ExternalInputs::stop_reading(c10::StorageImpl* storage, Entry& entry, bool 
   unwatch_writes(*storage, listener_);
   ValueTable::Slot& slot = values_[source];
   if (!slot.held) return;
-  ValueTable::InPlace& in_place = *slot.in_place;
+  ValueTable::Borrowed& borrowed = *slot.borrowed;
   // A sharded block's backward may yet have to evict, and then needs the weights that are being put back for it.
-  const bool is_being_refilled = in_place.was_freed && !has_old_contents;
+  const bool is_being_refilled = borrowed.was_freed && !has_old_contents;
   if (!is_being_refilled && !scheduler_.is_relied_on(source)) {
     slot.held = {};
     scheduler_.discard(source);
-  } else if (has_old_contents && bytes_of(snapshot ? snapshot : slot.held) >= in_place.readable_bytes &&
-             (snapshot || !in_place.checks_version || in_place.version.passes())) {
-    if (!snapshot) snapshot = copy_storage(slot.held, 0, in_place.readable_bytes);
+  } else if (has_old_contents && bytes_of(snapshot ? snapshot : slot.held) >= borrowed.readable_bytes &&
+             (snapshot || !borrowed.checks_version || borrowed.version.passes())) {
+    if (!snapshot) snapshot = copy_storage(slot.held, 0, borrowed.readable_bytes);
     slot.held = std::move(snapshot);
-    slot.in_place = nullptr;
+    slot.borrowed = nullptr;
   } else {
-    in_place.checks_version = true;
+    borrowed.checks_version = true;
     entry.being_refilled = source;
   }
 }
@@ -187,9 +187,9 @@ void ExternalInputs::note_unpacked(c10::StorageImpl* storage) {
   Entry& entry = entries_.at(storage);
   if (entry.being_refilled == plan::kNone || entry.source != plan::kNone) return;
   const ValueTable::Slot& slot = values_[entry.being_refilled];
-  if (!slot.held || !slot.in_place) return;
-  if (bytes_of(slot.held) < slot.in_place->readable_bytes || !slot.in_place->version.passes()) return;
-  slot.in_place->was_freed = false;
+  if (!slot.held || !slot.borrowed) return;
+  if (bytes_of(slot.held) < slot.borrowed->readable_bytes || !slot.borrowed->version.passes()) return;
+  slot.borrowed->was_freed = false;
   watch(*storage, entry, std::exchange(entry.being_refilled, plan::kNone));
 }
 
@@ -219,25 +219,25 @@ void ExternalInputs::forget_latest_unsaved() {
   }
 }
 
-bool ExternalInputs::has_just_been_freed(InPlaceSource& checked) {
+bool ExternalInputs::has_just_been_freed(BorrowedSource& checked) {
   const ValueTable::Slot& slot = values_[checked.source];
-  if (!slot.held || !slot.in_place) return false;
-  const bool is_readable = bytes_of(slot.held) >= slot.in_place->readable_bytes;
-  if (!is_readable) slot.in_place->was_freed = true;
+  if (!slot.held || !slot.borrowed) return false;
+  const bool is_readable = bytes_of(slot.held) >= slot.borrowed->readable_bytes;
+  if (!is_readable) slot.borrowed->was_freed = true;
   return std::exchange(checked.was_readable, is_readable) && !is_readable;
 }
 
 bool ExternalInputs::notice_freed_memory() {
   // A block's weights are freed together. So only the latest sources and one more in turn are looked at, and all of
   // them only when one of those has been freed.
-  std::vector<InPlaceSource>& sources = in_place_sources_;
+  std::vector<BorrowedSource>& sources = borrowed_sources_;
   if (sources.empty()) return false;
   bool freed = has_just_been_freed(sources[next_to_check_++ % sources.size()]);
   for (size_t i = sources.size() - std::min(sources.size(), kRecentSources); i < sources.size(); ++i) {
     freed = has_just_been_freed(sources[i]) || freed;
   }
   if (freed) {
-    for (InPlaceSource& source : sources) has_just_been_freed(source);
+    for (BorrowedSource& source : sources) has_just_been_freed(source);
   }
   while (!sources.empty() && !values_[sources.back().source].held) sources.pop_back();
   return freed;

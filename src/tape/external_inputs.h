@@ -67,7 +67,7 @@ class ExternalInputs {
     c10::Storage constant;
     plan::ValueId source = plan::kNone;
   };
-  struct InPlaceSource {
+  struct BorrowedSource {
     plan::ValueId source;
     bool was_readable = true;
   };
@@ -79,7 +79,7 @@ class ExternalInputs {
   TensorArgument copy(const at::Tensor& tensor);
   [[nodiscard]] bool has_original_memory(c10::StorageImpl& storage, const Entry& entry) const;
   void stop_reading(c10::StorageImpl* storage, Entry& entry, bool has_old_contents, c10::Storage snapshot);
-  bool has_just_been_freed(InPlaceSource& checked);
+  bool has_just_been_freed(BorrowedSource& checked);
 
   ValueTable& values_;
   plan::Scheduler& scheduler_;
@@ -89,7 +89,7 @@ class ExternalInputs {
   ska::flat_hash_map<const void*, Copy> copies_;  // by address, which is only a hint: the bytes are compared
   std::vector<c10::StorageImpl*> unsaved_;
   std::vector<plan::ValueId> new_sources_;
-  std::vector<InPlaceSource> in_place_sources_;
+  std::vector<BorrowedSource> borrowed_sources_;
   size_t next_to_check_ = 0;
 };
 

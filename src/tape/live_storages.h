@@ -2,7 +2,8 @@
 //
 // Note [A known history]
 // A storage holds a value only while we know of every write to it. It is watched from birth, and the first mutable
-// pointer that anyone but a kernel of PyTorch's takes ends that for good: from then on it is an external input.
+// pointer that anyone but a kernel of PyTorch's takes ends that for good: from then on it is an external input. The
+// exception is an input of a monitored call whose bytes turn out unchanged: see Note [Code that we can't see].
 #pragma once
 
 #include <c10/util/flat_hash_map.h>

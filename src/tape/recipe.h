@@ -27,7 +27,7 @@ struct TensorArgument {
   bool is_scratch = false;
 };
 
-/// What replays in a row share.
+/// Forward's settings, which consecutive recipes share for as long as they don't change.
 struct ReplayContext {
   KernelState state;
   ConcurrencyProbe concurrency;

@@ -81,15 +81,15 @@ NewValues RecipeWriter::find_new_values(const Call& call, Arguments results) con
   return outputs;
 }
 
-// Without a budget, a value that nobody saves isn't held for replays. Where it is tiny and dear, as the shift of an
-// adaptive norm is, a copy of it keeps the large and cheap results behind it recomputable.
+// Without a budget, a value that nobody saves isn't held for replays. If one is tiny but costly to recompute, such as
+// an adaptive norm's shift, it is copied, so that the large, cheap results computed from it can be replayed.
 plan::ValueId RecipeWriter::value_to_read(const Call& call, const at::Tensor& input) const {
   const plan::ValueId value = storages_.find(storage_of(input));
   if (most_copied_value_bytes_ < 0 || value == plan::kNone) return value;
   if (value == call.overwritten || values_[value].saves > 0 || values_[value].is_uninitialised) return value;
   const plan::Op& producer = trace_.ops[trace_.values[value].producer];
-  const bool is_dear = !producer.replayable || producer.compute_bound;
-  return is_dear && View(input).span_bytes() <= most_copied_value_bytes_ ? plan::kNone : value;
+  const bool is_costly = !producer.replayable || producer.compute_bound;
+  return is_costly && View(input).span_bytes() <= most_copied_value_bytes_ ? plan::kNone : value;
 }
 
 std::string_view RecipeWriter::check_call(const Call& call) const {
@@ -118,7 +118,7 @@ std::string_view RecipeWriter::check_inputs(const Call& call, int64_t output_byt
       // One copy serves every operator that reads the same bytes, so those that went without count too.
       if (bytes > 0) served_bytes = std::max(served_bytes, blocked_bytes_[storage_of(tensor)] += output_bytes);
     } else if (values_[value].is_uninitialised &&
-               !(tensor.is_same(call.arguments[0].toTensor()) && call.rule.overwrites_all(call.arguments))) {
+               !(is_that_tensor(call.arguments[0], tensor) && call.rule.overwrites_all(call.arguments))) {
       reason = "it was computed from uninitialised memory";
     } else if (bytes_of(tensor.storage()) != trace_.values[value].bytes) {
       reason = "one of its inputs was resized";

@@ -19,7 +19,7 @@ SavedId SavedRecords::add(SavedRecord&& record, const c10::Storage& storage) {
   if (added.form == Form::kValue) {
     if (!values_[value].held) values_[value].held = storage;
     // A write to the logits must not change the gradient, so one that the trap misses has to be an error.
-    if (added.is_donated) values_.take_checksum(value, storage, /*is_final=*/true);
+    if (added.backward_overwrites_it) values_.take_checksum(value, storage, /*is_final=*/true);
     bind(id, value);
   } else if (added.form == Form::kAsItIs && storage) {
     added.storage = storage_of(storage);
@@ -74,23 +74,24 @@ at::Tensor SavedRecords::unpack(SavedId id, bool is_last) {
   const bool was_held = static_cast<bool>(values_[record.value].held);
   scheduler_.fetch(record.value, record.by);
   TORCH_CHECK(
-      !record.is_donated || !was_held || values_.matches_checksum(record.value), "slimgrad: the input of ", name,
-      " was written through a pointer between forward and backward. Write it after backward, or write a clone.");
+      !record.backward_overwrites_it || !was_held || values_.matches_checksum(record.value), "slimgrad: the input of ",
+      name, " was written through a pointer between forward and backward. Write it after backward, or write a clone.");
   c10::Storage storage = values_[record.value].held;
   if (record.form == Form::kBits) {
     const OwnOperatorsGuard own;
     const int64_t count = record.plain_bytes / static_cast<int64_t>(c10::elementSize(record.view.dtype()));
     storage = unpack_bits(flat_view(storage, at::kByte), count, record.view.dtype()).storage();
   }
-  if (is_last && (record.is_donated || record.form == Form::kBits)) unbind(record);
+  if (is_last && (record.backward_overwrites_it || record.form == Form::kBits)) unbind(record);
   return record.view.of(std::move(storage));
 }
 
 c10::SmallVector<SavedId, 2> SavedRecords::detach(plan::ValueId value) {
   c10::SmallVector<SavedId, 2> ids;
   if (const auto found = by_value_.find(value); found != by_value_.end()) {
-    std::ranges::copy_if(found->second, std::back_inserter(ids),
-                         [&](SavedId id) { return records_[id].value == value && !records_[id].is_donated; });
+    std::ranges::copy_if(found->second, std::back_inserter(ids), [&](SavedId id) {
+      return records_[id].value == value && !records_[id].backward_overwrites_it;
+    });
   }
   for (const SavedId id : ids) unbind(records_[id]);
   return ids;
@@ -114,7 +115,7 @@ void SavedRecords::attach(c10::ArrayRef<SavedId> ids, plan::ValueId value, const
   }
 }
 
-bool SavedRecords::can_pack(plan::ValueId value) const {
+bool SavedRecords::can_pack_signs(plan::ValueId value) const {
   const auto found = by_value_.find(value);
   if (found == by_value_.end() || !values_[value].held) return false;
   const View& first = records_[found->second.front()].view;
@@ -124,7 +125,7 @@ bool SavedRecords::can_pack(plan::ValueId value) const {
          });
 }
 
-void SavedRecords::pack(plan::ValueId value) {
+void SavedRecords::pack_signs(plan::ValueId value) {
   const at::ScalarType dtype = records_[by_value_.at(value).front()].view.dtype();
   const int64_t bytes = scheduler_.trace().values[value].bytes;
   Recipe recipe = [value, dtype, state = KernelState::current(device_.type())](ValueLookup lookup) -> Storages {

@@ -24,7 +24,7 @@ struct SavedRecord {
   View view;
   /// Our cross-entropy saves its logits, which PyTorch's doesn't. So the program may still change them, and we may
   /// write their gradient over them.
-  bool is_donated = false;
+  bool backward_overwrites_it = false;
   /// A custom backward reads it, and may write over it.
   bool is_for_opaque_code = false;
   bool is_waiting = true;  ///< Autograd hasn't let go of it.
@@ -62,8 +62,8 @@ class SavedRecords {
   void attach(c10::ArrayRef<SavedId> ids, plan::ValueId value, const c10::Storage& storage);
 
   /// Whether backward needs only the sign of each element of `value`, and if so, replaces it with bits.
-  [[nodiscard]] bool can_pack(plan::ValueId value) const;
-  void pack(plan::ValueId value);
+  [[nodiscard]] bool can_pack_signs(plan::ValueId value) const;
+  void pack_signs(plan::ValueId value);
 
   [[nodiscard]] const std::deque<SavedRecord>& all() const { return records_; }
   [[nodiscard]] int64_t packed_bytes() const { return packed_bytes_; }

@@ -111,9 +111,9 @@ void Tape::collect_released(bool thorough, bool may_allocate) {
   if (inputs_.notice_freed_memory()) end_block();
   values_.offloads().poll();
   storages_.collect(thorough, [&](plan::ValueId value) {
-    if (saved_.can_pack(value)) {
+    if (saved_.can_pack_signs(value)) {
       if (!may_allocate) return false;
-      saved_.pack(value);
+      saved_.pack_signs(value);
     }
     scheduler_.on_program_release(value);
     return true;
@@ -127,7 +127,7 @@ void Tape::cut_history(const c10::Storage& storage, std::string_view reason) {
   const auto saves = end_value(value, storage, {});
   const plan::OpId id = values_.add_operator(
       scheduler_, {.seconds = trace().ops[producer].seconds, .baseline = {.forward_bytes = baseline_bytes()}},
-      {name_of(producer), {}, reason}, storage, has_budget());
+      {name_of(producer), {}, reason}, storage, has_goal());
   storages_.set(storage, trace().ops[id].outputs[0]);
   saved_.attach(saves, trace().ops[id].outputs[0], storage);
 }
@@ -137,7 +137,7 @@ void Tape::cut_sharded_block() {
   collect_released(/*thorough=*/true, /*may_allocate=*/true);
   block_has_ended_ = false;
   for (const c10::Storage& storage : storages_.alive()) {
-    if (values_[storages_.find(storage_of(storage))].reads_in_place) {
+    if (values_[storages_.find(storage_of(storage))].depends_on_borrowed) {
       cut_history(storage, "it leaves a block whose weights are sharded");
     }
   }
@@ -217,8 +217,9 @@ void Tape::adopt_clone(Call& call, c10::ArrayRef<Saved*> saved, const plan::Base
       return Storages{to.stand_in(device).copy_(from.of(lookup(original))).storage()};
     };
   }
-  // The scheduler keeps a discarded value's history only until the next operator, so this one reads it for both.
-  const plan::OpId id = values_.add_operator(scheduler_, std::move(op), std::move(how), clone.storage(), has_budget());
+  // The scheduler forgets a discarded value at the next operator. The clone is that operator, and has `original` as an
+  // input, which keeps it replayable for the in-place operator too.
+  const plan::OpId id = values_.add_operator(scheduler_, std::move(op), std::move(how), clone.storage(), has_goal());
   const plan::ValueId value = trace().ops[id].outputs[0];
   storages_.set(clone.storage(), value);
   if (is_whole) storages_.set(target.storage(), call.overwritten = value);
@@ -249,7 +250,7 @@ void Tape::describe_outputs(const Call& call, const NewValues& outputs, plan::Op
     } else {
       slot.defined_bytes = output.view.span_bytes();
     }
-    // The first output vouches for those that can have no checksum.
+    // Outputs with uninitialised bytes can't be hashed, so the first output is hashed now and checked in their place.
     if (is_replayable && (verify_ || slot.elements || (i == 0 && call.rule.undefined_results != 0))) {
       values_.take_checksum(value, outputs.storages[i], /*is_final=*/false);
     }
@@ -273,7 +274,7 @@ SavedId Tape::save(const Call& call, const at::Tensor& tensor, plan::OpId by, co
     if (is_argument(tensor, call.arguments) && !tensor.is_same(result)) {
       record.input = WeakTensor(tensor.getIntrusivePtr());
     }
-    record.is_donated = rule.takes_over_input && tensor.is_same(call.arguments[0].toTensor());
+    record.backward_overwrites_it = rule.backward_overwrites_input && tensor.is_same(call.arguments[0].toTensor());
     if (values_[record.value].is_uninitialised) scheduler_.pin(record.value);
   }
   if (rule.compacts != Compacts::kNothing && tensor.scalar_type() != at::kLong) {
@@ -299,11 +300,11 @@ plan::OpId Tape::commit(Call& call, Arguments results, c10::ArrayRef<Saved*> sav
     inputs_.add_save(entry->tensor.storage());
     saved_inputs.push_back(storage_of(entry->tensor));
   }
-  const auto freed_bytes = has_budget() ? std::nullopt : std::optional(values_.evicted_bytes() + saved_.packed_bytes());
+  const auto freed_bytes = has_goal() ? std::nullopt : std::optional(values_.evicted_bytes() + saved_.packed_bytes());
   ValueTable::Operator how = recipes_.write(call, results, outputs, freed_bytes, op);
   op.replayable = how.not_replayable_reason.empty();
   for_each_tensor(call.arguments, [&](const at::Tensor& input) { storages_.touch(storage_of(input)); });
-  const plan::OpId id = values_.add_operator(scheduler_, std::move(op), std::move(how), outputs.storages, has_budget());
+  const plan::OpId id = values_.add_operator(scheduler_, std::move(op), std::move(how), outputs.storages, has_goal());
   describe_outputs(call, outputs, id);
   if (call.overwritten != plan::kNone) {
     saved_.attach(call.detached_saves, trace().ops[id].outputs[0], outputs.storages[0]);
@@ -359,12 +360,13 @@ at::Tensor Tape::unpack(SavedId id, bool is_last, bool is_recorded) {
   at::Tensor tensor = saved_.unpack(id, is_last);
   if (value == plan::kNone || value_in(tensor.storage()) != plan::kNone) return tensor;
 
-  // Outside backward the program is reading `_saved_self` or the like, and may write it as well.
+  // In a recorded backward, or when the program reads `_saved_self`, the tensor is the program's again, which may write
+  // it.
   const bool is_programs = is_recorded || !is_in_backward();
   if (is_programs && values_[value].held && can_watch_writes(*storage_of(tensor))) {
     scheduler_.on_program_acquire(value);
     storages_.set(tensor.storage(), value);
-  } else if (record.is_for_opaque_code || record.is_donated) {
+  } else if (record.is_for_opaque_code || record.backward_overwrites_it) {
     const bool is_watched = record.is_for_opaque_code && watch_writes(*storage_of(tensor), listener_);
     lent_.push_back({tensor.storage().getWeakStorageImpl(), value, is_watched});
   }

@@ -57,7 +57,7 @@ class Tape {
   /// A block ends before the next operator. See Note [Sharded blocks].
   void end_block() { block_has_ended_ = true; }
 
-  /// Waits for the copies to the offload backend, after which nobody will look for a while.
+  /// Waits for all copies to the offload backend, since nothing polls them between forward and backward.
   void finish_offloading() { values_.offloads().shed(values_.offloads().transit_bytes()); }
 
   // What the program does to memory.
@@ -130,7 +130,7 @@ class Tape {
     bool is_watched;
   };
 
-  [[nodiscard]] bool has_budget() const { return goal_.kind != plan::Goal::Kind::kFree; }
+  [[nodiscard]] bool has_goal() const { return goal_.kind != plan::Goal::Kind::kFree; }
   [[nodiscard]] plan::ValueId value_in(const c10::Storage& storage) const;
   c10::SmallVector<SavedId, 2> end_value(plan::ValueId value, const c10::Storage& storage, c10::Storage snapshot);
   void cut_history(const c10::Storage& storage, std::string_view reason);

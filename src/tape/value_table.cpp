@@ -36,14 +36,14 @@ plan::ValueId ValueTable::add_source(plan::Scheduler& scheduler, c10::Storage st
 
 plan::OpId ValueTable::add_operator(plan::Scheduler& scheduler, plan::Op op, Operator how,
                                     c10::ArrayRef<c10::Storage> outputs, bool hold) {
-  const bool reads_in_place = std::ranges::any_of(
-      op.inputs, [&](plan::ValueId input) { return slots_[input].in_place || slots_[input].reads_in_place; });
+  const bool depends_on_borrowed = std::ranges::any_of(
+      op.inputs, [&](plan::ValueId input) { return slots_[input].borrowed || slots_[input].depends_on_borrowed; });
   c10::SmallVector<int64_t, 3> bytes;
   for (const c10::Storage& output : outputs) {
     bytes.push_back(bytes_of(output));
     Slot& slot = slots_.emplace_back();
     if (hold) slot.held = output;
-    slot.reads_in_place = reads_in_place;
+    slot.depends_on_borrowed = depends_on_borrowed;
     slot.defined_bytes = bytes.back();
     note_stream(slot);
   }
@@ -91,7 +91,8 @@ void ValueTable::throw_mismatch(plan::OpId op) const {
   TORCH_CHECK(false, "slimgrad: ", operators_[op].name,
               " gave other bits when it was recomputed, so this backward's gradients must be discarded. Since forward, "
               "its result or something that it was computed from has been written through an older NumPy array or "
-              "pointer, or a backend's flag has changed; or else a kernel doesn't repeat. Make that change after "
+              "pointer, or a backend's flag or a variable that custom code reads has changed; or else a kernel doesn't "
+              "repeat. Make that change after "
               "backward, run the operator under slimgrad.paused(), or slimgrad.keep() its result. With verify=True, "
               "this error names the first operator that differs.");
 }
@@ -102,11 +103,11 @@ const c10::Storage& ValueTable::read(plan::ValueId value, plan::OpId by) const {
   const Slot& slot = slots_[value];
   const std::string_view name = operators_[by].name;
   TORCH_INTERNAL_ASSERT(slot.held, "slimgrad: an input of ", name, " is gone. Please report this.");
-  const int64_t bytes = slot.in_place ? slot.in_place->readable_bytes : scheduler_.trace().values[value].bytes;
+  const int64_t bytes = slot.borrowed ? slot.borrowed->readable_bytes : scheduler_.trace().values[value].bytes;
   TORCH_CHECK(bytes_of(slot.held) >= bytes, "slimgrad: backward must recompute ", name,
               ", but the memory of one of its inputs has been freed since forward. Run that operator under "
               "slimgrad.paused().");
-  if (slot.in_place && slot.in_place->checks_version) slot.in_place->version.enforce();
+  if (slot.borrowed && slot.borrowed->checks_version) slot.borrowed->version.enforce();
   return slot.held;
 }
 
@@ -149,7 +150,8 @@ void ValueTable::free(plan::ValueId value) {
   Slot& slot = slots_[value];
   if (slot.saves > 0) {
     if (!std::exchange(slot.was_evicted, true)) evicted_bytes_ += scheduler_.trace().values[value].bytes;
-    if (slot.held && !slot.elements && !offloads_.has_copy_of(value)) take_checksum(value, slot.held, /*is_final=*/true);
+    if (slot.held && !slot.elements && !offloads_.has_copy_of(value))
+      take_checksum(value, slot.held, /*is_final=*/true);
   }
   slot.held = {};
 }

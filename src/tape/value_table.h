@@ -24,7 +24,7 @@ namespace slimgrad::detail {
 class ValueTable final : public plan::Executor {
  public:
   /// For an external input that replays read in the program's own memory: what must still be true when they do.
-  struct InPlace {
+  struct Borrowed {
     int64_t readable_bytes;
     VersionCheck version;
     /// Only where its writes aren't watched, since a version also moves when just the shape does.
@@ -42,7 +42,7 @@ class ValueTable final : public plan::Executor {
     bool is_uninitialised = false;
     bool is_saved_elsewhere = false;
     /// Replaying it would read an external input in the program's own memory, directly or not.
-    bool reads_in_place = false;
+    bool depends_on_borrowed = false;
     /// On an accelerator: the stream on which it was made last.
     std::optional<c10::Stream> stream;
     /// The bytes at its start that are the same whenever it is computed. A kernel may leave the rest uninitialised.
@@ -52,7 +52,7 @@ class ValueTable final : public plan::Executor {
     std::unique_ptr<View> elements;
     std::optional<Checksum> checksum;
     bool is_checksum_final = false;
-    std::unique_ptr<InPlace> in_place;
+    std::unique_ptr<Borrowed> borrowed;
   };
 
   struct Operator {

@@ -3,7 +3,7 @@
 // which holds Python objects, and LibTorch's has no answer. So we put an engine in front of whichever is there.
 //  - A stacked hook nests with everyone else's, as a checkpoint's must. Under Python it goes on PyTorch's stack, and in
 //    C++ on a stack of ours.
-//  - A fallback hook fires only where no stacked one does. A scope sets one around each operator. It takes no Python
+//  - A default hook fires only where no stacked one does. A scope sets one around each operator. It takes no Python
 //    lock, and `torch.func`, which refuses to run under a stacked hook, doesn't know of it.
 #include "torch/saved_tensor_hook.h"
 
@@ -20,16 +20,16 @@ namespace {
 using torch::autograd::Engine;
 
 thread_local std::vector<std::shared_ptr<SavedTensorHook>> native_hooks;
-thread_local SavedTensorHook* fallback_hook = nullptr;
+thread_local SavedTensorHook* default_hook = nullptr;
 
-std::atomic<SavedTensorHook* (*)()> fallback_hook_finder = nullptr;
+std::atomic<SavedTensorHook* (*)()> default_hook_finder = nullptr;
 
-SavedTensorHook* find_fallback_hook() {
-  const auto find = fallback_hook_finder.load(std::memory_order_relaxed);
-  return fallback_hook != nullptr || find == nullptr ? fallback_hook : find();
+SavedTensorHook* find_default_hook() {
+  const auto find = default_hook_finder.load(std::memory_order_relaxed);
+  return default_hook != nullptr || find == nullptr ? default_hook : find();
 }
 
-/// A stacked hook, whose tensors the fallback hook is told of.
+/// A stacked hook, whose tensors the default hook is told of.
 class ObservedHooks final : public torch::autograd::SavedVariableHooks {
  public:
   ObservedHooks(std::unique_ptr<SavedVariableHooks> inner, SavedTensorHook& observer)
@@ -83,7 +83,7 @@ class HookingEngine<torch::autograd::variable_list (Engine::*)(Parameters...)> f
     if (!saved_tensor_hooks_allowed()) return nullptr;
     auto stacked =
         native_hooks.empty() ? inner_.get_default_saved_variable_hooks() : hook_stack().adapt(*native_hooks.back());
-    SavedTensorHook* const fallback = find_fallback_hook();
+    SavedTensorHook* const fallback = find_default_hook();
     if (fallback == nullptr) return stacked;
     if (stacked) return std::make_unique<ObservedHooks>(std::move(stacked), *fallback);
     return hook_stack().adapt(*fallback);
@@ -104,8 +104,8 @@ HookStack& hook_stack() {
     HookingEngine<>::original = &original;
     // Distributed autograd, for one, uses more of an engine than can be passed on, so ours answers only when needed.
     torch::autograd::set_default_engine_stub([]() -> Engine& {
-      return native_hooks.empty() && find_fallback_hook() == nullptr ? *HookingEngine<>::original
-                                                                     : HookingEngine<>::instance();
+      return native_hooks.empty() && find_default_hook() == nullptr ? *HookingEngine<>::original
+                                                                    : HookingEngine<>::instance();
     });
     return installed_hook_stack != nullptr ? *installed_hook_stack : *new NativeHookStack;
   }();
@@ -122,23 +122,23 @@ SavedTensorHookGuard::~SavedTensorHookGuard() {
   hook_stack().pop();
 }
 
-FallbackHookGuard::FallbackHookGuard(SavedTensorHook* hook) : outer_(std::exchange(fallback_hook, hook)) {
+DefaultHookGuard::DefaultHookGuard(SavedTensorHook* hook) : outer_(std::exchange(default_hook, hook)) {
   hook_stack();
 }
 
-FallbackHookGuard::~FallbackHookGuard() {
-  fallback_hook = outer_;
+DefaultHookGuard::~DefaultHookGuard() {
+  default_hook = outer_;
 }
 
-void set_fallback_hook_finder(SavedTensorHook* (*find)()) {
+void set_default_hook_finder(SavedTensorHook* (*find)()) {
   hook_stack();
-  fallback_hook_finder = find;
+  default_hook_finder = find;
 }
 
 struct NoHooksGuard::Suspended {
   at::impl::SavedTensorDefaultHooksTLS pythons = at::SavedTensorDefaultHooks::get_tls_state();
   std::vector<std::shared_ptr<SavedTensorHook>> ours = std::exchange(native_hooks, {});
-  FallbackHookGuard no_fallback{nullptr};
+  DefaultHookGuard no_fallback{nullptr};
 };
 
 NoHooksGuard::NoHooksGuard() : suspended_(std::make_unique<Suspended>()) {

@@ -25,7 +25,7 @@ class SavedTensorHook {
   /// `tensor` may be an output of the node that saves it: holding it, not its `tensor_data()`, would make a cycle.
   virtual std::shared_ptr<SavedTensor> pack(const at::Tensor& tensor) = 0;
 
-  /// For a fallback hook: a stacked one is packing `tensor` in its place.
+  /// For a default hook: a stacked one is packing `tensor` in its place.
   virtual void note_packed_by_other(const at::Tensor& /*tensor*/) {}
 };
 
@@ -40,19 +40,19 @@ class SavedTensorHookGuard {
 
 /// While it lives, `hook` packs what autograd saves on this thread wherever no other hook does. With null, nothing
 /// does. See Note [Two kinds of hook].
-class FallbackHookGuard {
+class DefaultHookGuard {
  public:
-  explicit FallbackHookGuard(SavedTensorHook* hook);
-  ~FallbackHookGuard();
-  FallbackHookGuard(const FallbackHookGuard&) = delete;
-  FallbackHookGuard& operator=(const FallbackHookGuard&) = delete;
+  explicit DefaultHookGuard(SavedTensorHook* hook);
+  ~DefaultHookGuard();
+  DefaultHookGuard(const DefaultHookGuard&) = delete;
+  DefaultHookGuard& operator=(const DefaultHookGuard&) = delete;
 
  private:
   SavedTensorHook* outer_;
 };
 
-/// `find` is asked for a fallback hook whenever a thread has none, and may return null.
-void set_fallback_hook_finder(SavedTensorHook* (*find)());
+/// `find` is asked for a default hook whenever a thread has none, and may return null.
+void set_default_hook_finder(SavedTensorHook* (*find)());
 
 /// While it lives, this thread has no hooks of any kind.
 class NoHooksGuard {
