@@ -1,8 +1,8 @@
 """Whether the forward of a custom autograd function may run a second time.
 
-The library has seen by then that the first run wrote no older tensor, and undoes its random draws. Python's own state
-can't be undone, so this reads the code: it may store only to `ctx` and to its own variables, and may reach nothing that
-could keep state. What isn't recognised is refused, and the function's results are then kept.
+The library has seen by then that the first run wrote no older tensor, and can repeat its random draws. Python's own
+state can't be undone, so this reads the code: it may store only to `ctx` and to its own variables, and may reach
+nothing that could keep state. What isn't recognised is refused, and the function's results are then kept.
 """
 
 import builtins
@@ -19,14 +19,16 @@ import torch
 _IMMUTABLE = (int, float, complex, str, bytes, type(None), enum.Enum, range, torch.dtype, torch.device, torch.layout)
 # Whose functions compute, and leave the process as it is. The names below are their exceptions.
 _LIBRARIES = frozenset(("torch", "numpy", "triton", "math", "operator", "_operator", "ctypes", "itertools", "einops"))
-_STATEFUL_NAMES = frozenset(
-    "random seed manual_seed set_state set_rng_state save savez savetxt tofile dump load loadtxt fromfile memmap backward "
-    "grad distributed cdll pythonapi CDLL compile register_hook".split()
-)
-_BUILTINS = frozenset(
-    "abs all any bool dict divmod enumerate float getattr hasattr int isinstance len list map max min pow range repr "
-    "reversed round set slice sorted str sum tuple type zip".split()
-)
+_STATEFUL_NAMES = frozenset((
+    "random", "seed", "manual_seed", "set_state", "set_rng_state", "save", "savez", "savetxt", "tofile", "dump", "load",
+    "loadtxt", "fromfile", "memmap", "backward", "grad", "distributed", "cdll", "pythonapi", "CDLL", "compile",
+    "register_hook",
+))  # fmt: skip
+_BUILTINS = frozenset((
+    "abs", "all", "any", "bool", "dict", "divmod", "enumerate", "float", "getattr", "hasattr", "int", "isinstance",
+    "len", "list", "map", "max", "min", "pow", "range", "repr", "reversed", "round", "set", "slice", "sorted", "str",
+    "sum", "tuple", "type", "zip",
+))  # fmt: skip
 _FORBIDDEN_STEPS = ("STORE_GLOBAL", "DELETE_GLOBAL", "DELETE_ATTR", "IMPORT_NAME", "STORE_NAME", "LOAD_BUILD_CLASS")
 
 
@@ -69,11 +71,22 @@ class _Inspection:
     def __init__(self) -> None:
         self.names: set[str] = set()
         self._seen: set[int] = set()
+        self._namespaces: dict[int, ModuleType | type] = {}  # the program's own modules and classes
+
+    def are_namespaces_stateless(self) -> bool:
+        """Any function may be handed any of them, so every name that was met is looked up in each."""
+        checked: set[tuple[int, str]] = set()
+        while pending := set(itertools.product(self._namespaces, self.names)) - checked:
+            checked |= pending
+            if not all(self._is_stateless(getattr(self._namespaces[key], name, None)) for key, name in pending):
+                return False
+        return True
 
     def is_pure(self, function: object, takes_context: bool = False) -> bool:
         if not isinstance(function, FunctionType):
             return False
-        if function.__globals__.get("__name__", "").startswith("torch.") and hasattr(function, "__wrapped__"):  # custom_fwd
+        is_pytorchs = function.__globals__.get("__name__", "").startswith("torch.")  # `wraps` changes `__module__`
+        if is_pytorchs and hasattr(function, "__wrapped__"):  # as `custom_fwd` makes
             return self.is_pure(function.__wrapped__, takes_context)
         if id(function) in self._seen:
             return True
@@ -91,28 +104,25 @@ class _Inspection:
         # A decorator's wrapper passes `ctx` on to the function that it wraps.
         inner = getattr(function, "__wrapped__", None)
         return all(
-            self.is_pure(value, takes_context)
-            if value is inner is not None
-            else self._is_stateless(value, summary.names)
+            self.is_pure(value, takes_context) if value is inner is not None else self._is_stateless(value)
             for value in reached
         )
 
-    def _is_stateless(self, value: object, names: frozenset[str]) -> bool:
+    def _is_stateless(self, value: object) -> bool:
         if _is_immutable(value):
             return True
-        if isinstance(value, torch.Tensor) or hasattr(type(value), "__setitem__") and not isinstance(value, type):
+        if isinstance(value, torch.Tensor) or (hasattr(type(value), "__setitem__") and not isinstance(value, type)):
             return False  # a buffer, an array or a container, which the code could write or the program change
         if _package_of(value) in _LIBRARIES:
             is_code = isinstance(value, ModuleType | FunctionType | BuiltinFunctionType | type)
-            name = getattr(value, "__name__", "").rpartition(".")[2]
-            return name not in _STATEFUL_NAMES and (
-                is_code or (callable(value) and not isinstance(value, torch.nn.Module))
-            )
+            path = f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', '')}".split(".")
+            owner = getattr(value, "__self__", None)  # of a bound method, such as `numpy.random.rand`
+            if not _STATEFUL_NAMES.isdisjoint(path) or not isinstance(owner, ModuleType | type | None):
+                return False
+            return is_code or (callable(value) and not isinstance(value, torch.nn.Module))
         if isinstance(value, ModuleType | type):  # the program's own: only what the code may take from it matters
-            if id(value) in self._seen:
-                return True
-            self._seen.add(id(value))
-            return all(self._is_stateless(getattr(value, name), names) for name in names if hasattr(value, name))
+            self._namespaces[id(value)] = value
+            return True
         return self.is_pure(value)
 
 
@@ -147,6 +157,8 @@ def may_run_twice(function: Any, arguments: tuple[object, ...]) -> bool:
         if not inspection.is_pure(function.forward, takes_context=not has_setup):
             return False
         if has_setup and not inspection.is_pure(function.setup_context, takes_context=True):
+            return False
+        if not inspection.are_namespaces_stateless():
             return False
     except ValueError:  # a closure's variable that has been deleted
         return False

@@ -76,14 +76,6 @@ void check_repeatable(const OperatorCall& call, const OpRule& rule) {
               "outside the checkpoint.");
 }
 
-// A custom kernel may fill only part of a buffer, and the rest must not make its two checksums differ.
-void zero_uninitialised(c10::ArrayRef<c10::IValue> results) {
-  const OwnOperatorsGuard unseen;
-  for_each_tensor(results, [](const at::Tensor& result) {
-    if (is_plain(result) && result.storage().unique()) flat_view(result.storage(), at::kByte).zero_();
-  });
-}
-
 }  // namespace
 
 RecomputingGuard::RecomputingGuard(bool unsets_new_buffers)

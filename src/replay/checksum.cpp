@@ -11,6 +11,7 @@
 
 #include "torch/kernel_state.h"
 #include "torch/parallel.h"
+#include "torch/stack.h"
 #include "torch/view.h"
 
 // Declared here because most systems have xxHash's library, which their package managers use, and few its header.
@@ -92,6 +93,13 @@ bool Checksum::operator==(const Checksum& other) const {
   }
   const OwnOperatorsGuard own;
   return on_device_.equal(other.on_device_);
+}
+
+void zero_uninitialised(c10::ArrayRef<c10::IValue> results) {
+  const OwnOperatorsGuard unseen;
+  for_each_tensor(results, [](const at::Tensor& result) {
+    if (is_plain(result) && result.storage().unique()) flat_view(result.storage(), at::kByte).zero_();
+  });
 }
 
 }  // namespace slimgrad::detail

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
 
 #include <cstdint>
 #include <string_view>
@@ -37,5 +38,9 @@ class Checksum {
   uint64_t on_host_ = 0;
   at::Tensor on_device_;
 };
+
+/// Fills the results of `torch.empty` or the like with zeros, so that the parts which a kernel never writes have the
+/// same checksum in every run.
+void zero_uninitialised(c10::ArrayRef<c10::IValue> results);
 
 }  // namespace slimgrad::detail

@@ -30,11 +30,14 @@ void UndoLog::record_version(const at::Tensor& tensor) {
   if (counter.enabled()) versions_.emplace_back(counter, counter.current_version());
 }
 
-void UndoLog::record_contents(const at::Tensor& tensor, at::Tensor memory) {
-  const auto is_recorded = [&](const Contents& entry) {
+bool UndoLog::has_contents_of(const at::Tensor& tensor) const {
+  return std::ranges::any_of(contents_, [&](const Contents& entry) {
     return memory_id(entry.target) == memory_id(tensor) && is_plain(tensor) && View(entry.target) == View(tensor);
-  };
-  if (is_freed(tensor) || tensor.is_inference() || std::ranges::any_of(contents_, is_recorded)) return;
+  });
+}
+
+void UndoLog::record_contents(const at::Tensor& tensor, at::Tensor memory) {
+  if (is_freed(tensor) || tensor.is_inference() || has_contents_of(tensor)) return;
   const OwnOperatorsGuard unseen;
   at::Tensor target = tensor.has_storage() ? tensor.variable_data() : tensor;
   const c10::NoGradGuard no_grad;

@@ -21,6 +21,7 @@ class UndoLog {
   void record_version(const at::Tensor& tensor);
   /// The copy is made in `memory`, if that is given.
   void record_contents(const at::Tensor& tensor, at::Tensor memory = {});
+  [[nodiscard]] bool has_contents_of(const at::Tensor& tensor) const;
 
   /// Which memory the tensor refers to, and with which sizes. If it is later given other memory of another shape, that
   /// isn't undone: FSDP and lazy layers do so, and remember that they have.

@@ -101,8 +101,8 @@ OpRule make_rule(const c10::OperatorHandle& op) {
   rule.is_view = rule.is_undeclared_view || (rule.is_builtin && rule.declared_writes.empty() && returns_alias);
   rule.detaches = name == "aten::detach";
   rule.may_be_tuned = mentions(schema, "convolution");
-  rule.is_note = name.starts_with("profiler::");
-  rule.has_effects = !rule.is_note && has_effects(schema);
+  rule.is_profiler_marker = name.starts_with("profiler::");
+  rule.has_effects = !rule.is_profiler_marker && has_effects(schema);
   rule.generator = argument_index(schema, "generator");
   rule.dropout_probability = argument_index(schema, "dropout_p");
   if (!rule.dropout_probability && op.hasTag(at::Tag::nondeterministic_seeded)) {

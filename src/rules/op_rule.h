@@ -118,8 +118,8 @@ struct OpRule : OpFacts {
   bool is_view = false;
   /// It is `detach`, whose result autograd takes for a tensor of its own.
   bool detaches = false;
-  /// It is a note for the profiler, and touches no tensor.
-  bool is_note = false;
+  /// It marks a range for the profiler, and touches no tensor.
+  bool is_profiler_marker = false;
   /// It communicates, prints or takes an object with state, so it must run exactly once.
   bool has_effects = false;
   bool draws = false;

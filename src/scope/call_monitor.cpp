@@ -156,7 +156,8 @@ void CallMonitor::note_draw(const OpRule& rule, Arguments arguments) {
 
 void CallMonitor::intercept(const OperatorCall& call) {
   const OpRule& rule = rule_of(call.op);
-  if (rule.is_wrapper || rule.is_note || call.decomposes() || step_->is_locked_by_this_thread()) return call.proceed();
+  if (rule.is_wrapper || rule.is_profiler_marker || call.decomposes() || step_->is_locked_by_this_thread())
+    return call.proceed();
   const auto arguments = call.arguments().vec();
   if (rule.has_effects) is_pure_ = false;
   const bool draws = is_pure_ && !looks_into(rule) && rule.draws_in(arguments);
@@ -173,6 +174,10 @@ void CallMonitor::intercept(const OperatorCall& call) {
 
   if (draws) default_generator_hash_ = hash_of_default_generator();
   if (rule.is_view) return;
+  if (rule.work == Work::kAllocation && is_pure_ && kind_ != Kind::kCompiled) {
+    const TrustedAccessGuard trusted(step_->as_listener());
+    zero_uninitialised(call.results());
+  }
   for_each_tensor(call.results(), [&](const at::Tensor& result) {
     if (!is_plain(result)) return;
     bool is_alias = false;
@@ -208,7 +213,10 @@ OpaqueCall CallMonitor::finish() {
   const auto has_made = [made = std::move(new_storages_), kind = kind_](const c10::Storage& storage) {
     return kind == Kind::kCompiled ? storage.resizable() : made.count(storage_of(storage)) > 0;
   };
-  return {.has_made = has_made, .generator = before_first_draw_, .cost = cost_};
+  return {.has_made = has_made,
+          .generator = before_first_draw_,
+          .cost = cost_,
+          .allocates_zeros = kind_ != Kind::kCompiled};
 }
 
 }  // namespace slimgrad::detail

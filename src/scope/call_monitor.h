@@ -87,7 +87,7 @@ class CallMonitor final : public Interceptor, public WriteListener, public std::
   std::mutex mutex_;  // of the inputs: a kernel may take its pointers on another thread
   std::vector<Input> inputs_;
   std::vector<WrittenInput> written_inputs_;
-  ska::flat_hash_set<const c10::StorageImpl*> new_storages_;  // no older one can have had the same address
+  ska::flat_hash_set<const c10::StorageImpl*> new_storages_;  // a live, older storage can't share an address
   bool is_pure_ = true;
   bool compares_inputs_ = true;
   uint64_t default_generator_hash_ = 0;  // after the last draw that was seen

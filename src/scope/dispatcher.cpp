@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kMostNoGradOperators = 256;
 
-// Plain pointers are for comparing: they spare each operator the cost of locking a weak one.
+// `address` lets `intercept` recognise its dispatcher without locking the weak pointer for every operator.
 struct ThreadInScope {
   std::weak_ptr<ScopeDispatcher> dispatcher;
   const ScopeDispatcher* address = nullptr;
@@ -52,7 +52,7 @@ std::shared_ptr<Step> ScopeDispatcher::current_step() {
 std::shared_ptr<Step> ScopeDispatcher::step_recording(Arguments arguments) {
   const auto self = current();
   if (!self || self->step_->is_locked_by_this_thread()) return nullptr;
-  return self->is_recording(thread_mode()) && self->prepare_step(arguments) ? self->step_ : nullptr;
+  return self->is_recording(thread_mode()) && self->select_step_for(arguments) ? self->step_ : nullptr;
 }
 
 const std::shared_ptr<std::atomic<int>>& ScopeDispatcher::pauses_of_this_thread() {
@@ -131,7 +131,7 @@ bool ScopeDispatcher::is_recording(ThreadMode mode) {
       return true;
     case ThreadMode::kOtherHooks:
       no_grad_operators_in_a_row_ = 0;
-      return step_->has_goal();  // without one, nothing as dear as a block is replayed
+      return step_->has_goal();  // without one, a checkpointed block is too costly to replay
     case ThreadMode::kCreateGraph:
       return !step_->is_over(/*at_entry=*/false);
     case ThreadMode::kNoGrad:
@@ -143,10 +143,11 @@ bool ScopeDispatcher::is_recording(ThreadMode mode) {
   }
 }
 
-// A step manages one stream of one device: the first accelerator that it meets, or else the CPU.
-bool ScopeDispatcher::prepare_step(Arguments arguments) {
+// Starts a new step if one is due, and returns whether it can record these arguments. A step manages one stream of one
+// device: the first accelerator that it meets, or else the CPU.
+bool ScopeDispatcher::select_step_for(Arguments arguments) {
   const bool has_left_stream = !step_->is_on_its_stream();
-  // Plain PyTorch would hold a saved tensor until backward, so the program may not have done this.
+  // Plain PyTorch holds saved tensors until backward, so programs omit `record_stream`. We may free them sooner.
   if (has_left_stream) record_current_stream(arguments, step_->device());
 
   bool plain = true;
@@ -183,7 +184,7 @@ bool ScopeDispatcher::prepare_step(Arguments arguments) {
 }
 
 bool ScopeDispatcher::try_substitute(const OperatorCall& call, const OpRule& rule) {
-  if (call.awaits_autocast() || !prepare_step(call.arguments())) return false;
+  if (call.awaits_autocast() || !select_step_for(call.arguments())) return false;
   if (rule.substitute_overwrites_input && !step_->knows_history_of(call.arguments()[0].toTensor())) return false;
   const auto arguments = rule.check_as_original != nullptr ? call.arguments().vec() : std::vector<c10::IValue>();
   if (!rule.substitute(call.stack)) return false;
@@ -192,7 +193,7 @@ bool ScopeDispatcher::try_substitute(const OperatorCall& call, const OpRule& rul
 }
 
 void ScopeDispatcher::route(const OperatorCall& call, const OpRule& rule, ThreadMode mode) {
-  if (rule.is_note) {
+  if (rule.is_profiler_marker) {
     if (call.ends_sharded_block()) step_->end_block();
     return call.proceed_unseen();
   }
@@ -201,7 +202,7 @@ void ScopeDispatcher::route(const OperatorCall& call, const OpRule& rule, Thread
   if ((is_recorded || CallMonitor::is_in_call()) && ((rule.is_wrapper && is_intercepting()) || call.decomposes()))
     return call.proceed();
   if (CallMonitor::looks_into(rule)) return call.proceed();
-  if (!is_recorded || rule.is_view || !prepare_step(call.arguments())) return call.proceed_unseen();
+  if (!is_recorded || rule.is_view || !select_step_for(call.arguments())) return call.proceed_unseen();
   record_operator(std::shared_ptr<Step>(step_), call, rule);
 }
 
@@ -213,7 +214,7 @@ void ScopeDispatcher::intercept(const OperatorCall& call) {
   if (!step_->has_budget() || is_in_backward()) return route(call, rule, mode);
   const bool is_evaluation = !was_entered_for_training_ && !c10::GradMode::is_enabled();
   // Nothing is recorded in evaluation, but the limit is still one on the device that it runs on.
-  if (is_evaluation && step_->device().is_cpu()) prepare_step(call.arguments());
+  if (is_evaluation && step_->device().is_cpu()) select_step_for(call.arguments());
   try {
     // What follows a backward may be an optimiser, which must not be stopped half way.
     const bool may_stop = may_undo() || (c10::GradMode::is_enabled() && !step_->has_trained());

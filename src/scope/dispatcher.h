@@ -55,7 +55,7 @@ class ScopeDispatcher final : public Interceptor, public std::enable_shared_from
 
   void start_step(c10::Device device);
   bool is_recording(ThreadMode mode);
-  bool prepare_step(Arguments arguments);
+  bool select_step_for(Arguments arguments);
   bool try_substitute(const OperatorCall& call, const OpRule& rule);
   void route(const OperatorCall& call, const OpRule& rule, ThreadMode mode);
   [[nodiscard]] bool may_undo() const { return steps_trained_ == 0 && !step_->has_trained(); }

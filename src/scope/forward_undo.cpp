@@ -23,6 +23,7 @@ void ForwardUndo::before_write(const at::Tensor& tensor, bool is_known) {
   const int64_t bytes = bytes_of(tensor);
   const bool is_small = bytes <= kMostBytesAlwaysCopied;
   const std::scoped_lock lock(mutex_);
+  if (log_.has_contents_of(tensor)) return;
   if ((is_known && !is_small) || copied_bytes_ + bytes > kMostCopiedBytes) {
     uncopied_bytes_ += bytes;
     return;

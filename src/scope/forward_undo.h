@@ -29,7 +29,7 @@ class ForwardUndo {
 
   std::mutex mutex_;
   UndoLog log_;
-  ska::flat_hash_set<const c10::StorageImpl*> new_storages_;  // no older one can have had the same address
+  ska::flat_hash_set<const c10::StorageImpl*> new_storages_;  // a live, older storage can't share an address
   bool has_started_ = false;
   int64_t copied_bytes_ = 0;
   int64_t uncopied_bytes_ = 0;

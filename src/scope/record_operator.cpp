@@ -29,7 +29,7 @@ void run_builtin(const Step& step, const OperatorCall& call, Call& pending) {
   call.proceed_unseen();
 }
 
-// Without a budget it would never be replayed, since its cost isn't known.
+// An extension's operator has no known cost and is replayed only under a budget, so without one it isn't monitored.
 bool is_worth_monitoring(const Step& step, const OpRule& rule) {
   if (rule.is_builtin || rule.has_effects || !rule.declared_writes.empty() || !step.has_goal()) return false;
   const Interpreter* const python = Interpreter::installed();

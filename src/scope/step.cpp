@@ -45,7 +45,8 @@ bool is_saved_as_input(const at::Tensor& tensor, const Call& call, Arguments res
 
 }  // namespace
 
-/// Holds the step's lock. Meanwhile memory is the tape's doing and no baseline, and its own pointers are no writes.
+/// Holds the step's lock. Allocations meanwhile count as the tape's and not towards an operator's baseline, and the
+/// pointers that the tape takes aren't reported as writes.
 class Step::Locked {
  public:
   explicit Locked(Step& step) : Locked(step, std::unique_lock(step.lock_)) {}
@@ -84,7 +85,7 @@ std::shared_ptr<Step> Step::start(const std::shared_ptr<ScopeState>& scope, c10:
                                     [&memory = step->memory_] { return memory.live_bytes(); }, step});
   step->overflow_.add_scope(scope, goal.budget_bytes);
   step->adopt_goal();
-  step->add_gap_op();  // for what comes before the first operator that we see
+  step->add_gap_op();  // a placeholder, to carry the memory that is used before the first recorded operator
   if (c10::GradMode::is_enabled()) step->forward_ = Forward::kOpen;
   scope->begin(step);
   step->log_entry_ = StepLog::enrol(step);
@@ -320,7 +321,7 @@ void Step::plan_backward() {
   } else {
     follow_limit();  // the program may have freed the last step's gradients or outputs since
   }
-  if (const plan::Trace* const twin = match_.twin()) {
+  if (const plan::Trace* const twin = match_.twin()) {  // an earlier step with the same operators and sizes
     MemoryProfile::copy_backward(*tape_, *twin);
   } else if (has_goal_) {
     memory_.estimate_backward(*tape_, MemoryProfile::Outlook::kStarted);
@@ -373,7 +374,7 @@ void Step::end_backward() {
       over_between_steps_bytes = overflow_.end_backward(match_);
       over_bytes = overflow_.over_bytes();
       if (lifetime_.waiting_bytes() == 0) finish_locked();
-      free_stragglers();
+      sweep_after_backward();
     }
     tape_->check_replays();
   }
@@ -388,12 +389,13 @@ void Step::on_autograd_release(SavedId id, int64_t bytes) noexcept {
   lock_.defer({.released = id});
   if (!lock_.try_lock()) return;
   const Locked locked(*this, std::adopt_lock);
-  free_stragglers();
+  sweep_after_backward();
 }
 
-// Outside forward and backward nobody looks for what the program has dropped, so the last few saved tensors would keep
-// all the rest alive. Each look is linear in the step, so there is one only whenever their bytes have halved.
-void Step::free_stragglers() {
+// Outputs that the loss didn't use keep a few saved tensors after backward. Nothing polls for dropped tensors then, so
+// those few would keep every replay's inputs alive. A sweep is linear in the step, so one runs only whenever the saved
+// bytes have halved.
+void Step::sweep_after_backward() {
   if (forward_ == Forward::kOpen || running_backward_ != BackwardId::kNone || !lifetime_.is_graph_mostly_gone()) return;
   const int64_t waiting_bytes = lifetime_.waiting_bytes();
   if (waiting_bytes > waiting_bytes_at_last_sweep_ / 2) return;

@@ -83,9 +83,9 @@ class Step final : public WriteListener, public PressureListener, public std::en
   void before_write(const c10::Storage& storage) override;
   void on_pressure(int64_t bytes) override;
 
-  /// For a write that may not come: a copy of `storage`, if replays would need one. The tape has stopped watching it.
+  /// A monitored kernel has taken a pointer to `storage`, perhaps only to read. Returns a copy if replays need one.
   c10::Storage snapshot_if_needed(const c10::Storage& storage);
-  /// That write has come.
+  /// The kernel did write `storage`, and `snapshot` is that copy.
   void after_write(const c10::Storage& storage, c10::Storage snapshot);
 
   // What others may know.
@@ -97,7 +97,7 @@ class Step final : public WriteListener, public PressureListener, public std::en
   /// Whether it evicts to make room, and whether it may raise BudgetError.
   [[nodiscard]] bool has_goal() const { return has_goal_; }
   [[nodiscard]] bool has_budget() const { return has_budget_; }
-  /// Whether, so far, it is just like a step that has been through backward. Such a step is seldom refused.
+  /// Whether its operators and sizes so far match a step that finished backward. Such a step is seldom refused.
   [[nodiscard]] bool is_known() const { return is_known_; }
   /// Whether a backward has accumulated gradients, as opposed to returning some.
   [[nodiscard]] bool has_trained() const { return has_trained_; }
@@ -138,7 +138,7 @@ class Step final : public WriteListener, public PressureListener, public std::en
   void close_forward();
   void plan_backward();
   void end_backward();
-  void free_stragglers();
+  void sweep_after_backward();
   void finish_locked();
 
   const c10::Device device_;

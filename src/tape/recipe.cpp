@@ -4,6 +4,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
 
+#include "replay/checksum.h"
 #include "replay/generators.h"
 #include "torch/intercept.h"
 #include "torch/saved_tensor_hook.h"
@@ -17,34 +18,41 @@ const at::Tensor& placeholder_tensor() {
   return *tensor;
 }
 
-/// Gives a private generator to each operator that would draw from the default one.
-class DrawRedirector final : public Interceptor {
+/// Gives a second run what the first one had: its random numbers, from a private generator, and its zeroed allocations.
+class SecondRun final : public Interceptor {
  public:
-  explicit DrawRedirector(at::Generator generator) : generator_(std::move(generator)) {}
+  SecondRun(at::Generator generator, bool allocates_zeros)
+      : generator_(std::move(generator)), allocates_zeros_(allocates_zeros) {}
 
   void intercept(const OperatorCall& outer_call) override {
     const OperatorCall call{outer_call.op, outer_call.keys, outer_call.stack, nullptr};  // no one else sees a replay
     const OpRule& rule = rule_of(call.op);
-    if (!rule.generator) return call.proceed();
-    torch::jit::peek(call.stack, *rule.generator, call.arguments().size()) = generator_;
+    if (rule.generator && generator_.defined()) {
+      torch::jit::peek(call.stack, *rule.generator, call.arguments().size()) = generator_;
+    } else if (!rule.is_builtin || rule.draws || call.decomposes()) {
+      return call.proceed();
+    }
     call.proceed_unseen();
+    if (allocates_zeros_ && rule.work == Work::kAllocation) zero_uninitialised(call.results());
   }
 
  private:
   at::Generator generator_;
+  bool allocates_zeros_;
 };
 
 // Unlike a kernel of PyTorch's, such code may save tensors, fill autocast's cache and draw without being told how.
 std::function<void(torch::jit::Stack&)> without_traces(const OpaqueCall& opaque) {
-  return [rerun = opaque.rerun, generator = opaque.generator](torch::jit::Stack& stack) {
-    const NoHooksGuard no_hooks;
-    const auto restore_cache = c10::make_scope_exit(
-        [was_on = at::autocast::is_autocast_cache_enabled()] { at::autocast::set_autocast_cache_enabled(was_on); });
-    at::autocast::set_autocast_cache_enabled(false);
-    std::optional<InterceptGuard> redirected;
-    if (generator.defined()) redirected.emplace(std::make_shared<DrawRedirector>(snapshot_of(generator)));
-    rerun(stack);
-  };
+  return
+      [rerun = opaque.rerun, generator = opaque.generator, zeros = opaque.allocates_zeros](torch::jit::Stack& stack) {
+        const NoHooksGuard no_hooks;
+        const auto restore_cache = c10::make_scope_exit(
+            [was_on = at::autocast::is_autocast_cache_enabled()] { at::autocast::set_autocast_cache_enabled(was_on); });
+        at::autocast::set_autocast_cache_enabled(false);
+        const InterceptGuard as_in_first_run(
+            std::make_shared<SecondRun>(generator.defined() ? snapshot_of(generator) : generator, zeros));
+        rerun(stack);
+      };
 }
 
 }  // namespace
@@ -67,7 +75,10 @@ torch::jit::Stack RecordedCall::arguments_from(ValueLookup lookup) const {
     const auto& [view, value, constant, is_scratch] = *next++;
     if (value != plan::kNone) return view.of(lookup(value));
     if (constant) return view.of(constant);
-    return is_scratch ? view.stand_in(device_).zero_() : view.of(allocate_storage(0, device_));
+    if (is_scratch) return view.stand_in(device_).zero_();
+    // Only its shape is read, unless the dispatcher resolves a lazy conjugation or negation first.
+    const at::Tensor shape = view.of(allocate_storage(0, device_));
+    return shape.is_conj() || shape.is_neg() ? view.stand_in(device_) : shape;
   });
   for (c10::IValue& argument : stack) {
     if (argument.isGenerator()) argument = argument.toGenerator().clone();  // the next replay starts there again

@@ -118,7 +118,7 @@ std::string_view RecipeWriter::check_inputs(const Call& call, int64_t output_byt
       // One copy serves every operator that reads the same bytes, so those that went without count too.
       if (bytes > 0) served_bytes = std::max(served_bytes, blocked_bytes_[storage_of(tensor)] += output_bytes);
     } else if (values_[value].is_uninitialised &&
-               !(is_that_tensor(call.arguments[0], tensor) && call.rule.overwrites_all(call.arguments))) {
+               !(call.rule.overwrites_all(call.arguments) && tensor.is_same(call.arguments[0].toTensor()))) {
       reason = "it was computed from uninitialised memory";
     } else if (bytes_of(tensor.storage()) != trace_.values[value].bytes) {
       reason = "one of its inputs was resized";

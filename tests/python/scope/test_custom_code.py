@@ -10,6 +10,7 @@ import pytest
 import torch
 import torchvision
 from exactness import MODES, assert_exact, never_replayed, scope_for
+from numpy.random import rand
 from support import peak_of
 
 import slimgrad
@@ -118,6 +119,31 @@ def draws_in_numpy(ctx, x):
     return by_pointer(x.sin() * np.random.rand())
 
 
+def draws_from_an_imported_name(ctx, x):
+    ctx.save_for_backward(x)
+    return by_pointer(x.sin() * rand())
+
+
+class Log:
+    lines = CALLS
+
+    @staticmethod
+    def add():
+        Log.lines.append(1)
+
+
+def logs_in_a_class(ctx, x):
+    Log.add()
+    return writes_by_pointer(ctx, x)
+
+
+def leaves_padding(ctx, x):
+    padded = torch.empty(N + 1, N)
+    padded.numpy()[:N] = x.detach().numpy()
+    ctx.save_for_backward(x, padded)
+    return x.sin()
+
+
 def overwrites_its_input(ctx, x):
     result = by_pointer(x.sin())
     x.detach().numpy()[...] *= 2
@@ -125,10 +151,10 @@ def overwrites_its_input(ctx, x):
     return result
 
 
-RECOMPUTED = [with_operators, writes_by_pointer, reads_by_pointer, saves_its_own, draws, decorated]
+RECOMPUTED = [with_operators, writes_by_pointer, reads_by_pointer, saves_its_own, draws, decorated, leaves_padding]
 NEVER_TWICE = [
     *(appends, counts_in_a_helper, counts_in_a_tensor, counts_in_an_argument, appends_to_an_argument),
-    *(draws_in_python, draws_in_numpy, overwrites_its_input),
+    *(draws_in_python, draws_in_numpy, draws_from_an_imported_name, logs_in_a_class, overwrites_its_input),
 ]
 
 
@@ -207,6 +233,34 @@ def test_backward_overwrites_what_it_saved_while_replays_still_need_it(way, mode
             del h
         loss.backward()
         return x.grad
+
+    assert_exact(program, mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("holder", ["program", "retained graph"])
+@pytest.mark.parametrize("has_graph", [False, True])
+def test_saved_tensor_that_backward_returns_does_not_become_a_leafs_grad(has_graph, holder, mode):
+    class WithGradient(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, gradient):
+            ctx.save_for_backward(gradient)
+            return x.sum()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return ctx.saved_tensors[0], None
+
+    def program(scope):
+        x, other = torch.randn(N, N, requires_grad=True), torch.nn.Parameter(torch.randn(N, N), has_graph)
+        with scope:
+            gradient = other + 1
+            first, second = (WithGradient.apply(x + 0, gradient) for _ in range(2))
+        if holder == "retained graph":
+            gradient, second = other, first
+        for loss in first, second:
+            loss.backward(retain_graph=first is second)
+        return x.grad, gradient
 
     assert_exact(program, mode)
 

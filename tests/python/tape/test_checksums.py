@@ -113,7 +113,7 @@ def test_target_or_class_weights_change(change, loss_of):
         weight.data.mul_(2)
     else:
         target.data = torch.zeros_like(target)
-    with pytest.raises(RuntimeError, match="of cross_entropy, of sizes .* changed between forward and backward"):
+    with pytest.raises(RuntimeError, match=r"of cross_entropy, of sizes .* changed between forward and backward"):
         loss.backward()
 
 

@@ -73,6 +73,34 @@ def running_statistics_move_once(scope, norm):
 
 
 @program
+def uninitialised_tensor_in_a_list(scope):
+    x = leaf()
+    with scope:
+        loss = tail(torch.cat([x + 1, torch.empty(8, N)])[:N])
+    loss.backward()
+    return x.grad
+
+
+@program
+def shape_of_a_conjugate_view(scope):
+    x = leaf(dtype=torch.complex64)
+    with scope:
+        h = x.sin()
+        loss = tail((h.conj().new_ones(N, N) * h).abs())
+    loss.backward()
+    return x.grad
+
+
+@program
+def batch_norm_that_only_reads_its_statistics(scope):
+    x, mean, variance = nn.Parameter(leaf()), torch.randn(N), torch.ones(N)
+    with scope:
+        loss = tail(torch.ops.aten._batch_norm_no_update(x + 1, None, None, mean, variance, 0.1, 1e-5)[0])
+    loss.backward()
+    return x.grad
+
+
+@program
 def one_batch_norm_in_both_modes(scope):
     norm, x = nn.BatchNorm1d(2048), leaf(16, 2048)
     with scope:
