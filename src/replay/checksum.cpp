@@ -98,7 +98,7 @@ bool Checksum::operator==(const Checksum& other) const {
 void zero_uninitialised(c10::ArrayRef<c10::IValue> results) {
   const OwnOperatorsGuard unseen;
   for_each_tensor(results, [](const at::Tensor& result) {
-    if (is_plain(result) && result.storage().unique()) flat_view(result.storage(), at::kByte).zero_();
+    if (is_plain(result)) flat_view(result.storage(), at::kByte).zero_();
   });
 }
 

@@ -26,25 +26,23 @@ constexpr NodeRow kNodeRows[] = {
     {"IndexAdd ScatterAdd", {kSameAndNew}},
     {"Mul", {kBroadcast}},
     {"Mm Addmm Bmm Baddbmm Mv GroupedMm Relu Tanh Sigmoid Gelu Silu Exp Log Logit Neg Sub Rsub Lerp Mean Max Min "
-     "Softmax "
-     "SafeSoftmax LogSoftmax NllLoss MseLoss HuberLoss SmoothL1Loss BinaryCrossEntropyWithLogits NativeLayerNorm "
-     "NativeGroupNorm WeightNormInterface ToCopy Slice Select Split SplitWithSizes Unbind Diagonal Unfold AsStrided "
-     "Flip "
-     "Roll Repeat Tril Triu ConstantPadNd ReflectionPad1D ReplicationPad1D Embedding EmbeddingBag Index IndexSelect "
-     "IndexCopy IndexPut Gather Scatter MaskedSelect Sort Topk Cummax FftC2C FftC2R Hardtanh Hardswish Hardsigmoid "
-     "Hardshrink Softshrink Threshold LeakyRelu Elu Celu Softplus Mish LogSigmoid Glu PreluKernel RreluWithNoise Ceil "
-     "Floor Round Trunc Sign AvgPool2D AdaptiveAvgPool2D MaxPool2DWithIndices UpsampleNearest2D UpsampleBilinear2D "
-     "PixelShuffle SlimDropout SlimMaxPool SlimRelu SlimCrossEntropy",
+     "Softmax SafeSoftmax LogSoftmax NllLoss MseLoss HuberLoss SmoothL1Loss BinaryCrossEntropyWithLogits "
+     "NativeLayerNorm NativeGroupNorm WeightNormInterface ToCopy Slice Select Split SplitWithSizes Unbind Diagonal "
+     "Unfold AsStrided Flip Roll Repeat Tril Triu ConstantPadNd ReflectionPad1D ReplicationPad1D Embedding "
+     "EmbeddingBag Index IndexSelect IndexCopy IndexPut Gather Scatter MaskedSelect Sort Topk Cummax FftC2C FftC2R "
+     "Hardtanh Hardswish Hardsigmoid Hardshrink Softshrink Threshold LeakyRelu Elu Celu Softplus Mish LogSigmoid Glu "
+     "PreluKernel RreluWithNoise Ceil Floor Round Trunc Sign AvgPool2D AdaptiveAvgPool2D MaxPool2DWithIndices "
+     "UpsampleNearest2D UpsampleBilinear2D PixelShuffle SlimDropout SlimMaxPool SlimRelu SlimCrossEntropy",
      {kNew}},
     {"Convolution SlimConvolution", {kConvolved}},
     {"NativeBatchNorm SlimBatchNorm Abs Sin Sinh Cosh Sqrt Exp2 Expm1 Log2 Log10 Log1P MaskedFill Where NanToNum "
-     "Addcmul "
-     "NativeDropout Maximum Minimum",
+     "Addcmul NativeDropout Maximum Minimum",
      {kNew, 1}},
     {"Cos Tan Atan Reciprocal Rsqrt Pow Cumsum FftR2C Polar", {kNew, 2}},
     {"Acosh Asinh Atanh Cumprod Logaddexp", {kNew, 3}},
     {"Asin Acos Erf Erfc Erfinv Atan2 Addcdiv", {kNew, 4}},
-    {"Sinc Logcumsumexp ScatterReduce", {kNew, 7}},
+    {"Sinc Logcumsumexp", {kNew, 7}},
+    {"ScatterReduce", {kNew, 3, 4}},
     {"Amax Amin Var Std VarMean LinalgVectorNorm Prod", {kNew, 0, 1}},
     {"Logsumexp", {kNew, 0, 2}},
     {"ScaledDotProductFlashAttentionForCpu", {kNew, 1, 0, 2}},  // each thread has two blocks of scores, not one

@@ -174,7 +174,7 @@ void CallMonitor::intercept(const OperatorCall& call) {
 
   if (draws) default_generator_hash_ = hash_of_default_generator();
   if (rule.is_view) return;
-  if (rule.work == Work::kAllocation && is_pure_ && kind_ != Kind::kCompiled) {
+  if (rule.work == Work::kAllocation && rule.declared_writes.empty() && is_pure_ && kind_ != Kind::kCompiled) {
     const TrustedAccessGuard trusted(step_->as_listener());
     zero_uninitialised(call.results());
   }

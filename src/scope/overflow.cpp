@@ -13,6 +13,10 @@ constexpr int64_t kExpectedGrowthBytes = 16_MiB;
 constexpr int64_t kTrimmedBytes = 4_MiB;
 constexpr double kSpareShareOfPeak = 1.0 / 16;
 
+int64_t offload_capacity_of(const ScopeState& scope) {
+  return scope.offload_backend() ? scope.offload_backend()->capacity_bytes() : 0;
+}
+
 }  // namespace
 
 void Overflow::add_scope(const std::shared_ptr<ScopeState>& scope, int64_t budget_bytes) {
@@ -96,7 +100,8 @@ std::optional<BudgetError> Overflow::check_known(const PlanMatch& match, const p
   const plan::Trace* const twin = match.twin();
   const auto last = twin != nullptr ? scope_->overshoot_of(match.signatures().back().sizes) : std::nullopt;
   if (!last || first_budget_bytes_ >= last->budget_bytes + last->over_bytes) return std::nullopt;
-  if (!last->had_plan && match.plan_for(goal)->peak_bytes <= goal.budget_bytes) return std::nullopt;
+  const bool is_planned_anew = !last->had_plan || offload_capacity_of(*scope_) > last->offload_capacity_bytes;
+  if (is_planned_anew && match.plan_for(goal)->peak_bytes <= goal.budget_bytes) return std::nullopt;
   return make_error("The last step like this one went " + format_bytes(last->over_bytes) + " over it",
                     std::max(last->peak_bytes, plan::least_first_budget(*twin, goal)), last->over_bytes);
 }
@@ -120,8 +125,8 @@ BudgetError Overflow::make_error(const std::string& reason, int64_t peak_bytes, 
 
 int64_t Overflow::end_backward(const PlanMatch& match) {
   if (measure_over_bytes() > 0) {
-    scope_->note_overshoot(match.signatures().back().sizes,
-                           {first_budget_bytes_, memory_.peak_bytes(), over_bytes_, match.twin() != nullptr});
+    scope_->note_overshoot(match.signatures().back().sizes, {first_budget_bytes_, memory_.peak_bytes(), over_bytes_,
+                                                             match.twin() != nullptr, offload_capacity_of(*scope_)});
   }
   return has_limit_ ? scope_->limit()->end_backward() : 0;
 }

@@ -59,6 +59,7 @@ class ScopeState {
     int64_t peak_bytes;
     int64_t over_bytes;
     bool had_plan;  ///< It was planned from the measurements of a step just like it.
+    int64_t offload_capacity_bytes;
   };
   /// By the signature of the step's sizes.
   void note_overshoot(size_t signature, const Overshoot& overshoot);

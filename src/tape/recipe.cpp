@@ -33,7 +33,8 @@ class SecondRun final : public Interceptor {
       return call.proceed();
     }
     call.proceed_unseen();
-    if (allocates_zeros_ && rule.work == Work::kAllocation) zero_uninitialised(call.results());
+    if (allocates_zeros_ && rule.work == Work::kAllocation && rule.declared_writes.empty())
+      zero_uninitialised(call.results());
   }
 
  private:

@@ -128,7 +128,7 @@ def test_storage_is_copied_once_and_parameters_stay(tmp_path):
     def program(scope):
         weight = torch.randn(256, 256, requires_grad=True)
         with scope:
-            square = weight.sinc()
+            square = never_replayed(weight)
             loss = (square @ square.T).sum() + (square[1:] @ weight).sum()
             del square
         sizes.append([file.stat().st_size for file in open_files(tmp_path)])
@@ -144,7 +144,7 @@ def test_new_tensor_at_a_freed_address_is_another_tensor(tmp_path):
     def program(scope):
         x = torch.randn(256, 256, requires_grad=True)
         with scope:
-            loss = sum((x + shift).sinc().sin().sum() for shift in range(24))
+            loss = sum(never_replayed(x + shift).sin().sum() for shift in range(24))
         return torch.autograd.grad(loss, x)
 
     scope = scope_for("everything", offload=tmp_path)

@@ -24,7 +24,7 @@ ALLOCATORS = {
     "empty_like": torch.empty_like,
     "empty_strided": lambda x: torch.empty_strided(x.shape, x.stride()),
     "new_empty": lambda x: x.new_empty(x.shape),
-    "empty_permuted": lambda x: torch.empty_permuted(x.shape, range(x.dim())),
+    "empty_permuted": lambda x: torch.empty_permuted(x.shape, tuple(range(x.dim()))),
     "new_empty_strided": lambda x: x.new_empty_strided(x.shape, x.stride()),
 }
 UNINITIALISED = {*ALLOCATORS, "resize_", "resize_as_"}

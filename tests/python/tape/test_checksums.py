@@ -156,7 +156,7 @@ def test_other_threads_never_see_forwards_settings():
     stop = threading.Event()
     other = threading.Thread(target=stop.wait)
     with scope_for("everything") as scope:
-        loss = (note_dtype(x.detach().sin()) * x).sum()
+        loss = (note_dtype(x.sin().detach()) * x).sum()
     seen.clear()
     other.start()
     torch.set_default_dtype(torch.float64)

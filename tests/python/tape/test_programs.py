@@ -95,7 +95,7 @@ def shape_of_a_conjugate_view(scope):
 def batch_norm_that_only_reads_its_statistics(scope):
     x, mean, variance = nn.Parameter(leaf()), torch.randn(N), torch.ones(N)
     with scope:
-        loss = tail(torch.ops.aten._batch_norm_no_update(x + 1, None, None, mean, variance, 0.1, 1e-5)[0])
+        loss = tail(torch.ops.aten._batch_norm_no_update(x + 1, variance, mean, mean, variance, 0.1, 1e-5)[0])
     loss.backward()
     return x.grad
 
