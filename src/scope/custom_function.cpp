@@ -13,6 +13,10 @@ std::unique_ptr<CustomFunctionCall> CustomFunctionCall::begin(const std::string&
   const torch::jit::Stack arguments(inputs.begin(), inputs.end());
   auto step = ScopeDispatcher::step_recording(arguments);
   if (!step) return nullptr;
+  for (const at::Tensor& input : inputs) {
+    const auto is_input = [&](const at::Tensor& tensor) { return tensor.is_same(input); };
+    if (!only_read.empty() && std::ranges::none_of(only_read, is_input)) ScopeDispatcher::before_compiled_write(input);
+  }
   return std::make_unique<CustomFunctionCall>(std::move(step), rule_of_function(name), arguments, is_compiled,
                                               only_read);
 }

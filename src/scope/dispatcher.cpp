@@ -206,6 +206,11 @@ void ScopeDispatcher::route(const OperatorCall& call, const OpRule& rule, Thread
   record_operator(std::shared_ptr<Step>(step_), call, rule);
 }
 
+void ScopeDispatcher::before_compiled_write(const at::Tensor& tensor) {
+  const auto self = current();
+  if (self && self->may_undo()) self->undo_->before_write(tensor, self->step_->is_known());
+}
+
 void ScopeDispatcher::intercept(const OperatorCall& call) {
   if (!thread_in_scope.is_in(this) || step_->is_locked_by_this_thread()) return call.proceed_unseen();
   const ThreadMode mode = thread_mode();

@@ -41,6 +41,8 @@ class ScopeDispatcher final : public Interceptor, public std::enable_shared_from
   static std::shared_ptr<Step> current_step();
   /// The step that would record an operator with these arguments now, if any.
   static std::shared_ptr<Step> step_recording(Arguments arguments);
+  /// A compiled graph is about to write `tensor` by pointer, which a refusal must undo.
+  static void before_compiled_write(const at::Tensor& tensor);
   /// Whether this thread is in a backward whose operators `step` records.
   static bool records_backward_of(Step& step);
   /// How many Paused guards the thread has.

@@ -21,12 +21,13 @@ class ForwardUndo {
   /// hardly be refused, large tensors aren't worth a copy.
   void around(const OperatorCall& call, const OpRule& rule, bool is_known, c10::function_ref<void()> run);
 
+  /// For a write that no operator announces.
+  void before_write(const at::Tensor& tensor, bool is_known);
+
   /// Puts all of it back. Returns `error`, which says so if something couldn't be.
   BudgetError undo(const BudgetError& error);
 
  private:
-  void before_write(const at::Tensor& tensor, bool is_known);
-
   std::mutex mutex_;
   UndoLog log_;
   ska::flat_hash_set<const c10::StorageImpl*> new_storages_;  // a live, older storage can't share an address

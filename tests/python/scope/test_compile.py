@@ -307,7 +307,9 @@ def test_inductor():
     model = Net(stateful)
     plain_peak, expected = train(with_compiled_blocks(copy.deepcopy(model)))
     budget = int(0.7 * plain_peak)
-    peak, state = train(slimgrad.slim(with_compiled_blocks(model), budget))
+    with pytest.raises(slimgrad.BudgetError):  # which must leave the batch norms as they were
+        slimgrad.slim(with_compiled_blocks(model), "1KiB")(X)
+    peak, state = train(slimgrad.slim(model, budget))
     assert peak <= budget
     assert equal(state, expected)
 
