@@ -13,8 +13,9 @@ uintptr_t running_generator() {
   PyFrameObject* const frame = PyEval_GetFrame();
   if (frame == nullptr) return 0;
   const auto code = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
-  const int flags = reinterpret_cast<PyCodeObject*>(code.ptr())->co_flags;
-  return (flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR)) != 0 ? reinterpret_cast<uintptr_t>(frame) : 0;
+  const auto flags = static_cast<unsigned>(reinterpret_cast<PyCodeObject*>(code.ptr())->co_flags);
+  constexpr unsigned kResumable = unsigned{CO_GENERATOR} | unsigned{CO_COROUTINE} | unsigned{CO_ASYNC_GENERATOR};
+  return (flags & kResumable) != 0 ? reinterpret_cast<uintptr_t>(frame) : 0;
 }
 
 struct OpenBlock {

@@ -16,8 +16,8 @@ def is_parameter(tensor: torch.Tensor) -> bool:
         if isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter):
             return True
         module = module_being_called(sys._getframe())
-        parameters = [] if module is None else list(module._parameters.values())
-        return any(parameter is not None and torch._C._is_alias_of(parameter, tensor) for parameter in parameters)
+        parameters = [] if module is None else [p for p in module._parameters.values() if p is not None]
+        return any(torch._C._is_alias_of(p, tensor) for p in parameters)  # type: ignore[attr-defined]
 
 
 def has_effect(operator_name: str) -> bool:

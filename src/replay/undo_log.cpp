@@ -41,8 +41,8 @@ void UndoLog::record_contents(const at::Tensor& tensor, at::Tensor memory) {
   const OwnOperatorsGuard unseen;
   at::Tensor target = tensor.has_storage() ? tensor.variable_data() : tensor;
   const c10::NoGradGuard no_grad;
-  at::Tensor before = memory.defined() ? memory.copy_(target) : target.clone();
-  contents_.push_back({std::move(target), std::move(before)});
+  memory = memory.defined() ? memory.copy_(target) : target.clone();
+  contents_.push_back({std::move(target), std::move(memory)});
 }
 
 void UndoLog::record_data(const at::Tensor& tensor) {

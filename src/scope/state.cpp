@@ -108,7 +108,8 @@ void ScopeState::check_room_for_optimizer(c10::Device device, int64_t bytes, con
       "temporaries take another ", format_bytes(bytes), ". Raise the limit by ",
       format_bytes(limit_->shortfall(device, bytes, 0)), ", or use an optimiser with less state.");
   if (options_.on_overflow == OnOverflow::kRaise) throw BudgetError(message, last_report()->stats.peak_bytes + bytes);
-  if (is_new_worst(over_bytes)) TORCH_WARN(message);
+  if (!is_new_worst(over_bytes)) return;
+  TORCH_WARN(message);
 }
 
 void ScopeState::note_overshoot(size_t signature, const Overshoot& overshoot) {

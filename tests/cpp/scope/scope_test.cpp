@@ -106,7 +106,7 @@ struct CountedSine : torch::autograd::Function<CountedSine> {
 
 TEST(Scope, RecomputesWhatACustomFunctionSavesWithoutCallingItAgain) {
   constexpr int kLinks = 32;
-  const at::Tensor x = torch::linspace(-2, 2, 1 << 16).requires_grad_();
+  const at::Tensor x = torch::linspace(-2, 2, 65536).requires_grad_();
   const auto chain = [&] {
     at::Tensor h = x.cos();
     for (int link = 0; link < kLinks; ++link) h = CountedSine::apply(h + 1);
