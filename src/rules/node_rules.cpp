@@ -91,6 +91,9 @@ NodeRule rule_of(const GraphNode& node, Caution caution) {
     }
     return table;
   }();
+  if (caution != Caution::kNone && kind_of(node) == "SlimMaxPool" && !incoming_gradient(node, 0).is_cpu) {
+    return {kNew, 3, 1};  // PyTorch's kernel takes 64-bit indices, and a stand-in for the input
+  }
   if (const auto found = rules->find(kind_of(node)); found != rules->end()) return found->second;
   if (caution == Caution::kNone) return {kNew};
   return caution == Caution::kHigh ? NodeRule{kNew, 3, 3, 2} : NodeRule{kNew, 1, 1};

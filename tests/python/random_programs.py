@@ -50,7 +50,10 @@ class ByPointer(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         ctx.save_for_backward(x)
-        result = torch.empty(x.shape)
+        result = x.new_empty(x.shape)
+        if not x.is_cpu:  # NumPy can't reach it, but a scope must take any pointer for a write
+            result.data_ptr()
+            return result.copy_(x.sin())
         result.numpy()[...] = x.sin().numpy()
         return result
 
