@@ -18,9 +18,12 @@ def scope_for(mode, **options):
     return scope
 
 
+ROW_ZERO_TWICE = torch.zeros(2, dtype=torch.long)
+
+
 def never_replayed(x):
     """A copy of `x` by an operator that may race, as far as a scope can tell, so that its result can only be kept."""
-    return x.index_put((torch.zeros(2, dtype=torch.long),), x.new_zeros(()), accumulate=True)
+    return x.index_put((ROW_ZERO_TWICE,), x.new_zeros(()), accumulate=True)
 
 
 def outcome(program, scope):

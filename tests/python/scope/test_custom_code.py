@@ -138,10 +138,10 @@ def logs_in_a_class(ctx, x):
 
 
 def leaves_padding(ctx, x):
-    padded = torch.empty(N + 1, N)
+    result, padded = x.sin(), torch.empty(N + 1, N)
     padded.numpy()[:N] = x.detach().numpy()
     ctx.save_for_backward(x, padded)
-    return x.sin()
+    return result
 
 
 def overwrites_its_input(ctx, x):
