@@ -156,7 +156,7 @@ def test_other_threads_never_see_forwards_settings():
     stop = threading.Event()
     other = threading.Thread(target=stop.wait)
     with scope_for("everything") as scope:
-        loss = (note_dtype(x.sin().detach()) * x).sum()
+        loss = (note_dtype((x + 1).detach()) * x).sum()
     seen.clear()
     other.start()
     torch.set_default_dtype(torch.float64)
@@ -168,4 +168,4 @@ def test_other_threads_never_see_forwards_settings():
         other.join()
     assert seen == {torch.float64}
     assert scope.stats().recomputed_ops > 0
-    assert torch.equal(x.grad, x.detach().sin() * 2)
+    assert torch.equal(x.grad, (x.detach() + 1) * 2)
