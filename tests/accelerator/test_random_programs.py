@@ -30,6 +30,9 @@ def test_random_programs_are_exact(device, monkeypatch):
     def noise(m, a, b):
         return m.pick(a) * torch.empty_like(m.weights[2]).normal_(generator=m.generator)
 
+    def fft(m, a, b):  # the test accelerator can't copy a lazily conjugated tensor
+        return torch.fft.irfft(torch.fft.rfft(m.pick(a)))
+
     def begin(m, a, b):
         m.tensors = [m.weights[0] * 1]
 
@@ -37,7 +40,8 @@ def test_random_programs_are_exact(device, monkeypatch):
         results = on_device([("begin", 0, 0), *forward], meddling, scope)
         return [None if tensor is None else tensor.detach().cpu() for tensor in results]
 
-    replaced = {"begin": begin, "autocast": in_bfloat16, "noise": noise} | dict.fromkeys(LEFT_OUT, lambda m, a, b: None)
+    replaced = {"begin": begin, "autocast": in_bfloat16, "noise": noise, "fft": fft}
+    replaced |= dict.fromkeys(LEFT_OUT, lambda m, a, b: None)
     monkeypatch.setattr(random_programs, "INSTRUCTIONS", random_programs.INSTRUCTIONS | replaced)
     monkeypatch.setattr(random_programs, "Machine", Machine)
     monkeypatch.setattr(random_programs, "execute", execute)
