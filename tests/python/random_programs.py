@@ -84,7 +84,7 @@ noisy.register_autograd(lambda ctx, grad: grad)
 
 
 def in_pieces(m, a, b):
-    out = torch.empty(SIDE, SIDE)
+    out = torch.empty(SIDE, SIDE, device=m.pick(a).device)
     out[:, : b + 1], out[:, b + 1 :] = m.pick(a)[:, : b + 1], m.pick(b)[:, b + 1 :]
     return out
 
