@@ -117,6 +117,9 @@ plan::ValueId ExternalInputs::read_in_place(const at::Tensor& tensor) {
     // An in-place change of its shape moves the version and no byte.
     stop_reading(storage, entry, /*has_old_contents=*/false, {});
   }
+  // A parameter that is read without being saved counts as saved for good. Otherwise a tied embedding table would be
+  // copied as soon as the backward of the output layer let go of it.
+  entry.saves = std::max(entry.saves, 1);
   const plan::ValueId source = values_.add_source(scheduler_, tensor.storage());
   values_[source].borrowed =
       std::make_unique<ValueTable::Borrowed>(ValueTable::Borrowed{bytes_of(tensor.storage()), VersionCheck(tensor)});

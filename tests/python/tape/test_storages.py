@@ -79,3 +79,16 @@ def test_freed_weights_give_their_memory_back_during_forward():
                 h = h.cos()
 
     assert memory_of(forward)[0] < 25 * weight_bytes
+
+
+def test_tied_embedding_table_is_not_copied_when_the_output_layer_lets_go_of_it():
+    table, tokens = torch.nn.Parameter(torch.randn(4096, 256), requires_grad=False), torch.arange(64)
+    scale = torch.nn.Parameter(torch.ones(256))
+
+    def step():
+        with scope_for("everything"):
+            h = (torch.nn.functional.embedding(tokens, table) * scale).sin().sin()
+            loss = (h @ table.T).sum()
+        loss.backward()
+
+    assert peak_of(step) < table.nbytes // 2
