@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 from exactness import MODES, assert_exact, scope_for
-from support import memory_of
+from support import memory_of, peak_of
 
 N = 160
 
