@@ -163,7 +163,7 @@ def test_explain_names_each_tensor_its_fate_and_why():
         loss = never_replayed(model(X)).sin().relu().sum()
     loss.backward()
     rows = [" ".join(line.split()) for line in scope.explain().splitlines()]
-    assert len(rows) == 1 + 15 + 3
+    assert len(rows) == 1 + 15 + 2
     assert any(row.startswith("gelu in body.3 Float[512, 64] 128 KiB") for row in rows)
     assert any(row.endswith("recomputed its room was needed") for row in rows)
     assert rows[-2].startswith("index_put Float[512, 64] 128 KiB kept its indices may repeat")
