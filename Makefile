@@ -7,6 +7,7 @@
 #
 # Each sets up .venv first. PYTHON= names the interpreter to make it from; if that has PyTorch, it is used.
 # The two for a GPU download nothing: unless `make test` has set up .venv, they use that interpreter as it is.
+# DEVICE=testdev rehearses either on the test accelerator.
 
 PYTHON ?= python3
 BUILD ?= build/release
@@ -25,10 +26,11 @@ JOBS ?= $(shell nproc)
 TEST_JOBS ?= 2
 PYTEST = OMP_WAIT_POLICY=passive SLIMGRAD_BUILD_DIR=$(abspath $(BUILD)) $(BIN)/python -m pytest -q
 
+GPU = $(if $(filter cpu,$(DEVICE)),cuda,$(DEVICE))
 ifneq ($(and $(wildcard .venv/dev.stamp),$(wildcard $(BUILD)/build.ninja)),)
-ON_GPU = tools/on_gpu.sh "$(BIN)/python" "$(BUILD)" $(JOBS)
+ON_GPU = tools/on_gpu.sh $(GPU) "$(BIN)/python" "$(BUILD)" $(JOBS)
 else
-ON_GPU = CMAKE_FLAGS="$(CMAKE_FLAGS)" tools/on_gpu.sh "$(PYTHON)" build/gpu $(JOBS)
+ON_GPU = CMAKE_FLAGS="$(CMAKE_FLAGS)" tools/on_gpu.sh $(GPU) "$(PYTHON)" build/gpu $(JOBS)
 endif
 
 .PHONY: demo build test test-full test-cpp test-python test-accelerator test-gpu test-asan test-tsan bench lint format clean
@@ -56,7 +58,7 @@ test-accelerator: build .venv/dev.stamp
 	$(PYTEST) -n $(TEST_JOBS) --dist loadfile tests/accelerator
 
 test-gpu:
-	@SLIMGRAD_TEST_DEVICE=cuda $(ON_GPU) -m pytest -q -rs $(PYTEST_FLAGS) tests/python/kernels/test_cuda_kernels.py tests/accelerator
+	@$(ON_GPU) -m pytest -q -rs $(PYTEST_FLAGS) tests/python/kernels/test_cuda_kernels.py tests/accelerator
 
 # The C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer.
 test-asan: | .venv/build.stamp
@@ -73,14 +75,15 @@ test-tsan: | .venv/build.stamp
 
 ifeq ($(DEVICE),cpu)
 bench: build .venv/dev.stamp
-	python benchmarks/training.py --device $(DEVICE)
+	python benchmarks/training.py
 	python benchmarks/setups.py
 	python benchmarks/offload.py
 	python benchmarks/overhead.py
+	python benchmarks/scaling.py
 	python benchmarks/skip_init.py
 else
 bench:
-	@$(ON_GPU) benchmarks/training.py --device $(DEVICE)
+	@$(ON_GPU) benchmarks/accelerator.py --device $(DEVICE)
 endif
 
 lint: .venv/dev.stamp

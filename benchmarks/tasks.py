@@ -1,19 +1,30 @@
 """Training steps on public, unmodified models, and how to measure one."""
 
 import ctypes
+import functools
 import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import peft
 import torch
 import torchvision
 import transformers
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import slimgrad
 
 Forward = Callable[[], torch.Tensor]
+
+
+def selectively() -> dict[str, Any]:
+    """The options of a checkpoint that keeps products, convolutions and attention."""
+    attentions = "flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"
+    names = "mm", "addmm", "bmm", "convolution", *(f"_scaled_dot_product_{name}" for name in attentions)
+    kept = [getattr(torch.ops.aten, name).default for name in names]
+    return {"context_fn": functools.partial(create_selective_checkpoint_contexts, kept)}
 
 
 class Task(NamedTuple):
@@ -25,6 +36,20 @@ class Task(NamedTuple):
     def plain(self) -> torch.Tensor:
         return self.loss(self.model)
 
+    def checkpointed(self, **options: Any) -> Forward:
+        blocks = [module for module in self.model.modules() if type(module).__name__ == self.block]
+
+        def forward() -> torch.Tensor:
+            for block in blocks:
+                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, **options)
+            try:
+                return self.plain()
+            finally:
+                for block in blocks:
+                    del block.forward
+
+        return forward
+
     def within(self, scope: slimgrad.Scope) -> Forward:
         def forward() -> torch.Tensor:
             with scope:
@@ -33,20 +58,21 @@ class Task(NamedTuple):
         return forward
 
 
-def _images(model: torch.nn.Module, block: str, tight: float, train: bool = True) -> Task:
+def _images(
+    model: torch.nn.Module, block: str, tight: float, train: bool = True, batch: tuple[int, int] = (16, 224)
+) -> Task:
     model.train(train).requires_grad_(train)
-    pixels, classes = torch.randn(16, 3, 224, 224, requires_grad=not train), torch.arange(16)
+    count, side = batch
+    pixels, classes = torch.randn(count, 3, side, side, requires_grad=not train), torch.arange(count)
     return Task(model, lambda run: torch.nn.functional.cross_entropy(run(pixels), classes), block, tight)
 
 
-def _text(model: Any, block: str, tight: float) -> Task:
-    tokens = torch.randint(40_000, (2, 512))
+def _text(model: Any, block: str, tight: float, batch: tuple[int, int] = (2, 512)) -> Task:
+    tokens = torch.randint(min(model.config.vocab_size, 40_000), batch)
     return Task(model.train(), lambda run: run(input_ids=tokens, labels=tokens, use_cache=False).loss, block, tight)
 
 
 def _small_llama_with_lora() -> Any:
-    import peft  # only here: many machines with a GPU lack it
-
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
     config = transformers.LlamaConfig(vocab_size=49152, num_hidden_layers=30, tie_word_embeddings=True, **sizes)
     return peft.get_peft_model(transformers.LlamaForCausalLM(config), peft.LoraConfig(target_modules="all-linear"))
@@ -60,6 +86,59 @@ TASKS: dict[str, Callable[[], Task]] = {
     "GPT-2": lambda: _text(transformers.GPT2LMHeadModel(transformers.GPT2Config()), "GPT2Block", 0.18),
     "Llama-LoRA": lambda: _text(_small_llama_with_lora(), "LlamaDecoderLayer", 0.2),
 }
+
+
+def _in_bfloat16(task: Task) -> Task:
+    def loss(run: Callable[..., Any]) -> torch.Tensor:
+        with torch.autocast(next(task.model.parameters()).device.type, torch.bfloat16):
+            return task.loss(run)
+
+    return task._replace(loss=loss)
+
+
+def accelerator_tasks(is_rehearsal: bool) -> dict[str, Callable[[], Task]]:
+    """At sizes that suit an H100, or for a rehearsal without a GPU, at sizes that suit the test accelerator."""
+
+    def size(real: int, rehearsed: int) -> int:
+        return rehearsed if is_rehearsal else real
+
+    def llama() -> Task:
+        config = transformers.LlamaConfig(
+            vocab_size=size(32000, 256),
+            num_hidden_layers=size(16, 8),
+            hidden_size=size(2048, 64),
+            intermediate_size=size(5504, 176),
+            num_attention_heads=size(16, 2),
+        )
+        model = peft.get_peft_model(
+            transformers.LlamaForCausalLM(config).bfloat16(), peft.LoraConfig(target_modules="all-linear")
+        )
+        return _text(model, "LlamaDecoderLayer", 0.12, (size(4, 2), size(2048, 128)))
+
+    def gpt2() -> Task:
+        small = {"vocab_size": 256, "n_embd": 64, "n_head": 2, "n_layer": 8, "bos_token_id": 0, "eos_token_id": 0}
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**(small if is_rehearsal else {})))
+        return _in_bfloat16(_text(model, "GPT2Block", 0.3, (size(16, 2), size(1024, 128))))
+
+    def vit() -> Task:
+        model = torchvision.models.VisionTransformer(
+            size(224, 128), 16, 12, size(12, 2), size(768, 64), size(3072, 256)
+        )
+        torch.nn.init.normal_(model.heads.head.weight, std=0.02)  # its zeros would give all other weights no gradient
+        return _in_bfloat16(_images(model, "EncoderBlock", 0.12, batch=(size(256, 4), size(224, 128))))
+
+    def resnet() -> Task:
+        return _images(torchvision.models.resnet50(), "Bottleneck", 0.2, batch=(size(128, 4), size(224, 64)))
+
+    return {"Llama-LoRA": llama, "GPT-2": gpt2, "ViT": vit, "ResNet-50": resnet}
+
+
+def gradients_of_step(task: Task, forward: Forward) -> torch.Tensor:
+    """From a fixed seed, as one vector."""
+    torch.manual_seed(0)
+    task.model.zero_grad(set_to_none=False)
+    forward().backward()
+    return torch.cat([p.grad.flatten().cpu() for p in task.model.parameters() if p.grad is not None])
 
 
 def level_the_field() -> None:

@@ -1,4 +1,4 @@
-"""Time against peak memory of a training step, for slimgrad and for PyTorch's own ways to save memory.
+"""Time against peak memory of a training step on the CPU, for slimgrad and for PyTorch's own ways to save memory.
 
 It prints a table and draws a plot. Results gather in a folder, so models can be measured one at a time.
 """
@@ -8,44 +8,22 @@ import functools
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 from plot import Results, draw
-from tasks import TASKS, Forward, Task, level_the_field, peak_of_step, time_ratios
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from tasks import TASKS, Forward, level_the_field, peak_of_step, selectively, time_ratios
 
 import slimgrad
 
-EXPENSIVE = [
-    "mm", "addmm", "bmm", "convolution", "_scaled_dot_product_flash_attention_for_cpu",
-    "_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention",
-]  # fmt: skip
 
-
-def checkpointed(task: Task, **options: Any) -> Forward:
-    blocks = [module for module in task.model.modules() if type(module).__name__ == task.block]
-
-    def forward() -> torch.Tensor:
-        for block in blocks:
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, **options)
-        loss = task.plain()
-        for block in blocks:
-            del block.forward
-        return loss
-
-    return forward
-
-
-def measure(name: str, device: str, rounds: int, compile_budgets: list[float]) -> Results:
-    with torch.device(device):
-        task = TASKS[name]()
-    plain_peak = peak_of_step(task.plain, device)
+def measure(name: str, rounds: int, compile_budgets: list[float]) -> Results:
+    task = TASKS[name]()
+    plain_peak = peak_of_step(task.plain)
     points: dict[str, list[tuple[float, float]]] = {"blocks": [], "selective": [], "slimgrad": [], "compile": []}
     pending: list[tuple[str, Forward, int]] = []
 
     def add(method: str, forward: Forward) -> int:
-        pending.append((method, forward, peak_of_step(forward, device)))
+        pending.append((method, forward, peak_of_step(forward)))
         return pending[-1][2]
 
     def time_pending() -> float:
@@ -55,10 +33,9 @@ def measure(name: str, device: str, rounds: int, compile_budgets: list[float]) -
         pending.clear()
         return seconds
 
-    kept = [getattr(torch.ops.aten, operator).default for operator in EXPENSIVE]
-    blocks_peak = add("blocks", checkpointed(task))
+    blocks_peak = add("blocks", task.checkpointed())
     try:
-        add("selective", checkpointed(task, context_fn=functools.partial(create_selective_checkpoint_contexts, kept)))
+        add("selective", task.checkpointed(**selectively()))
     except RuntimeError as error:  # it refuses a model that writes in place to a result that it kept
         print(f"{name}: selective checkpointing fails: {error}", file=sys.stderr)
     for budget in (None, blocks_peak, int(task.tight * plain_peak)):
@@ -87,28 +64,20 @@ def table_row(name: str, results: Results) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(TASKS), help=", ".join(TASKS))
-    parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--compile-budgets", type=float, nargs="*", default=[0.05, 0.2, 0.3, 0.5], metavar="SHARE")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
     if unknown := set(args.models) - set(TASKS):
         parser.error(f"no model is called {unknown.pop()}")
-    if args.device != "cpu" and not torch.accelerator.is_available():
-        print(f"Skipped: this PyTorch finds no {args.device} device.")
-        return
 
     level_the_field()
-    folder = args.out / args.device
+    folder = args.out / "cpu"
     folder.mkdir(parents=True, exist_ok=True)
     print("| Model | Plain | Blocks | Selective | `torch.compile` | No budget | At blocks' peak | Tight |")
     print("|---|---|---|---|---|---|---|---|")
     for name in args.models:
-        try:
-            results = measure(name, args.device, args.rounds, args.compile_budgets)
-        except ModuleNotFoundError as error:
-            print(f"| {name} | skipped: {error} |")
-            continue
+        results = measure(name, args.rounds, args.compile_budgets)
         (folder / f"{name}.json").write_text(json.dumps(results))
         print(table_row(name, results), flush=True)
     files = {name: folder / f"{name}.json" for name in TASKS}

@@ -15,6 +15,9 @@ class PythonInterpreter final : public detail::Interpreter {
   [[nodiscard]] bool is_parameter(const at::Tensor& tensor) const override { return ask("is_parameter", tensor); }
   [[nodiscard]] bool has_effect(const std::string& name) const override { return ask("has_effect", name); }
   [[nodiscard]] bool has_other_threads() const override { return ask("has_other_threads"); }
+  [[nodiscard]] double allowed_share_of(c10::Device device) const override {
+    return ask<double>("allowed_share_of", device);
+  }
 
   [[nodiscard]] bool has_own_object(const at::Tensor& tensor) const override {
     const py::gil_scoped_acquire gil;
@@ -28,11 +31,11 @@ class PythonInterpreter final : public detail::Interpreter {
   }
 
  private:
-  template <typename... Arguments>
-  bool ask(const char* question, const Arguments&... arguments) const {
+  template <typename Answer = bool, typename... Arguments>
+  Answer ask(const char* question, const Arguments&... arguments) const {
     const py::gil_scoped_acquire gil;
     const Uncompiled uncompiled;
-    return answers_.attr(question)(arguments...).template cast<bool>();
+    return answers_.attr(question)(arguments...).template cast<Answer>();
   }
 
   py::object answers_;

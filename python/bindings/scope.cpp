@@ -118,7 +118,13 @@ void bind_scope(py::module_& parent) {
   module.def("empty_cache", empty_cache, NoGil());
   module.def("note_world_size", detail::note_world_size);
   module.def("keep", keep, NoGil());
-  module.def("replayable_operators", detail::operators_listed_as_repeating);
+  module.def("listed_operators", [] {
+    constexpr std::array kNames{"none", "cpu", "all", "accelerators"};
+    py::dict listed;
+    for (const auto& [name, devices] : detail::listed_operators())
+      listed[name.c_str()] = kNames[static_cast<size_t>(devices)];
+    return listed;
+  });
 
   py::register_local_exception_translator([](std::exception_ptr error) {
     try {

@@ -43,6 +43,16 @@ def _takes_any_strides(node: fx.Node) -> bool:
     return not _COPIES_DEPENDING_ON_STRIDES.search(name_of(node)) or getattr(value_of(node), "_version", 0) == 0
 
 
+def inductor_options_for(piece: fx.Graph) -> dict[str, bool]:
+    """Inductor keeps to channels-last only in a graph with a forward convolution, which a backward graph lacks.
+
+    It would convert the images that such a piece saves, and take oneDNN's slower kernels for their gradients.
+    """
+    results = [value_of(node) for node in piece.nodes if name_of(node) == "conv2d"]
+    is_channels_last = results and all(result.is_cpu for result in results) and torch.backends.mkldnn.enabled
+    return {"force_layout_optimization": True} if is_channels_last else {}
+
+
 def choose_layouts(piece_of: dict[fx.Node, int], is_inductor: bool) -> Layouts:
     """For the tensors that leave a piece, unless their strides are of no named format."""
     readers = {node: {piece_of.get(user) for user in node.users} - {piece} for node, piece in piece_of.items()}

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,10 +13,10 @@ from torch._guards import TracingContext, tracing
 from torch.fx.passes.split_module import split_module
 
 from ._graph_cuts import assign_to_pieces, is_float_argument, value_of
-from ._graph_layouts import Layouts, choose_layouts
+from ._graph_layouts import Layouts, choose_layouts, inductor_options_for
 
 _NAME = "slimgrad_name"  # of a node in the whole graph, among the metadata that its copies inherit
-Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+Backend = Callable[..., Callable[..., Any]]  # takes a graph and its examples
 
 
 def _repeat_floats(graph: fx.Graph, piece_of: dict[fx.Node, int]) -> None:
@@ -115,8 +116,9 @@ def compile_in_pieces(
             node._dynamo_source = getattr(originals.get(argument), "_dynamo_source", None)
             is_given = argument in given
             piece_examples.append(given[argument] if is_given else _example_of(node, layouts.get(node.meta[_NAME])))
+        options = inductor_options_for(piece.graph) if is_inductor else {}
         with _ignoring_floats(floats - _floats_in(piece.graph)):
-            compiled = _compile_piece(piece, piece_examples, layouts, backend)
+            compiled = _compile_piece(piece, piece_examples, layouts, functools.partial(backend, **options))
         with caller.graph.inserting_before(call):
             call.replace_all_uses_with(caller.graph.call_function(compiled, call.args))
         caller.graph.erase_node(call)

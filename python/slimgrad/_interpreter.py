@@ -26,3 +26,8 @@ def has_effect(operator_name: str) -> bool:
 
 def has_other_threads() -> bool:
     return sum(not thread.daemon for thread in threading.enumerate()) > 1
+
+
+def allowed_share_of(device: torch.device) -> float:
+    get_share = getattr(torch.get_device_module(device), "get_per_process_memory_fraction", None)
+    return 1.0 if get_share is None else float(get_share(device))

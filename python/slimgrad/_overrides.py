@@ -67,7 +67,13 @@ if hasattr(torch.utils.checkpoint, "_make_saved_tensor"):  # before PyTorch 2.13
 
 @_overrides("__call__", torch._TorchCompileInductorWrapper, torch._TorchCompileWrapper)
 def _compile(compile_graph: _Function, backend: Any, graph: torch.fx.GraphModule, examples: Any, **options: Any) -> Any:
-    bound = functools.partial(compile_graph, backend, **options)
+    def bound(graph: torch.fx.GraphModule, examples: Any, **inductor_options: Any) -> Any:
+        configured = backend
+        if inductor_options:  # the user's own come first
+            configured = copy.copy(backend)
+            configured.config = inductor_options | backend.config
+        return compile_graph(configured, graph, examples, **options)
+
     return _backend.compile_for_scopes(bound, graph, examples, backend.compiler_name == "inductor")
 
 

@@ -1,18 +1,55 @@
 #include "budget/backward_estimator.h"
 
 #include <c10/util/flat_hash_map.h>
+#include <c10/util/hash.h>
 
 #include <algorithm>
-#include <unordered_map>
 
-#include "rules/node_rules.h"
+#include "torch/autograd_state.h"
 #include "torch/graph.h"
+#include "torch/stack.h"
+#include "torch/view.h"
 
 namespace slimgrad::detail {
 namespace {
 
 int64_t gradient_bytes(const GraphNode& node, size_t input) {
   return incoming_gradient(node, input).bytes;
+}
+
+size_t hash_of_node(const GraphNode& node, int64_t forward_workspace_bytes) {
+  size_t hash = c10::get_hash(node.name(), forward_workspace_bytes);
+  const auto mix = [&](const GradientShape& shape) {
+    hash = c10::hash_combine(hash, c10::get_hash(shape.bytes, at::IntArrayRef(shape.sizes)));
+  };
+  for (size_t i = 0; i < node.num_inputs(); ++i) mix(incoming_gradient(node, i));
+  for (size_t i = 0; i < node.num_outputs(); ++i) mix(outgoing_gradient(node, i));
+  return hash;
+}
+
+int64_t temporary_bytes_of(const GraphNode& node, const NodeRule& rule, Caution caution, int64_t incoming_bytes,
+                           int64_t new_bytes, int64_t forward_workspace_bytes) {
+  if (rule.result == NodeRule::Result::kConvolved) {
+    return convolution_backward_bytes(node, incoming_bytes, new_bytes, forward_workspace_bytes,
+                                      caution == Caution::kHigh);
+  }
+  return rule.incoming * incoming_bytes + rule.outgoing * new_bytes + rule.workspaces * forward_workspace_bytes;
+}
+
+bool is_worth_probing(const GraphNode& node, int64_t forward_workspace_bytes) {
+  const NodeRule rule = rule_of(node, Caution::kNone);
+  return !rule.is_exact() || (rule.shares_forward_kernels && forward_workspace_bytes > 0);
+}
+
+/// All that a node holds, by a cautious guess.
+int64_t most_bytes_of(const GraphNode& node, int64_t forward_workspace_bytes) {
+  int64_t incoming_bytes = 0;
+  int64_t new_bytes = 0;
+  for (size_t i = 0; i < node.num_inputs(); ++i) incoming_bytes += gradient_bytes(node, i);
+  for (size_t i = 0; i < node.num_outputs(); ++i) new_bytes += outgoing_gradient(node, i).bytes;
+  return 2 * (incoming_bytes + new_bytes + forward_workspace_bytes) +
+         temporary_bytes_of(node, rule_of(node, Caution::kHigh), Caution::kHigh, incoming_bytes, new_bytes,
+                            forward_workspace_bytes);
 }
 
 /// Runs backward on counters, in the engine's order: the latest node first, and a weight's as soon as it is ready.
@@ -29,56 +66,86 @@ class DryRun {
 
   explicit DryRun(Caution caution) : caution_(caution) {}
 
-  /// Returns every node that `roots` lead to, but the weights', in order.
-  std::vector<GraphNode*> discover(std::vector<GraphNode*> roots) {
+  /// Returns the nodes that `roots` lead to, but the weights', in order. Of those from before `start` it takes only so
+  /// many, or the steps of separately slimmed blocks would each walk through all the blocks before them.
+  std::vector<GraphNode*> discover(std::vector<GraphNode*> roots, const GraphMark& start) {
+    constexpr int64_t kLeastOlderNodes = 64;
+    int64_t older_nodes_left = kLeastOlderNodes + std::ssize(roots);
     for (GraphNode* root : roots) states_[root];
     for (size_t i = 0; i < roots.size(); ++i) {
       for (const auto& edge : roots[i]->next_edges()) {
         if (!edge.is_valid()) continue;
         const auto [state, is_new] = states_.try_emplace(edge.function.get());
         ++state->second.producers;
-        if (is_new && edge.function->num_outputs() > 0) roots.push_back(edge.function.get());
+        if (!is_new || edge.function->num_outputs() == 0) continue;
+        if (start.is_new(*edge.function) || older_nodes_left-- > 0) roots.push_back(edge.function.get());
       }
     }
     std::ranges::sort(roots, std::greater(), &GraphNode::sequence_nr);
     return roots;
   }
 
-  /// Returns the peak while `node` runs and hands its results on.
-  int64_t run(GraphNode& node, int64_t forward_workspace_bytes) {
+  [[nodiscard]] bool is_loss(GraphNode& node) {
+    return states_[&node].producers == 0 && node.num_inputs() == 1 && incoming_gradient(node, 0).sizes.empty();
+  }
+
+  /// Leaves out the nodes, of those that `discover` returned, from which no gradient goes where one is wanted.
+  void prune(c10::ArrayRef<GraphNode*> nodes, const BackwardEstimator::LeafFilter& filter) {
+    bool selects_some = false;
+    for (auto& [node, state] : states_) {
+      if (is_in_backward()) {
+        state.is_wanted = backward_reaches(*node);
+      } else if (filter) {
+        const at::Tensor leaf = leaf_of(*node);
+        state.is_wanted = !leaf.defined() || filter(leaf);
+        selects_some = selects_some || (leaf.defined() && state.is_wanted);
+      }
+    }
+    if (is_in_backward() || !filter) return;
+    for (auto& [node, state] : states_) state.is_wanted = state.is_wanted || !selects_some;
+    for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+      states_[*node].is_wanted = std::ranges::any_of((*node)->next_edges(), [&](const auto& e) { return wants(e); });
+    }
+  }
+
+  /// Returns the peak while `node` runs and hands its results on. `probed` may be null.
+  int64_t run(GraphNode& node, int64_t forward_workspace_bytes, const NodeBytes* probed, bool takes_any_strides) {
+    if (!states_[&node].is_wanted) return live_;
     const NodeRule rule = rule_of(node, caution_);
     std::vector<Gradient> incoming = std::move(states_[&node].gradients);
     if (incoming.empty() && node.num_inputs() > 0) incoming.push_back(allocate(gradient_bytes(node, 0)));
     int64_t incoming_bytes = 0;
     for (size_t i = 0; i < incoming.size(); ++i) incoming_bytes += incoming[i].block ? gradient_bytes(node, i) : 0;
 
+    // A probe computes every gradient.
+    const auto is_left_out = [&](const GraphEdge& edge) { return edge.is_valid() && !wants(edge); };
+    if (std::ranges::any_of(node.next_edges(), is_left_out)) probed = nullptr;
+    const bool is_measured = probed != nullptr && probed->result_bytes.size() == node.num_outputs();
+
     std::vector<Gradient> results(node.num_outputs());
-    int64_t new_bytes = 0;
+    const int64_t live_before = live_;
     int64_t unreduced_bytes = 0;
     for (size_t i = 0; i < results.size(); ++i) {
       const auto& edge = node.next_edge(i);
-      if (!edge.is_valid()) continue;
+      if (!wants(edge)) continue;
       const int64_t bytes = gradient_bytes(*edge.function, edge.input_nr);
       if (incoming.size() == 1 && (i == 0 || rule.result != kSameAndNew)) {
         results[i] = pass_on(incoming[0], rule, bytes == incoming_bytes);
       }
-      if (!results[i].block) {
-        results[i] = allocate(bytes);
-        new_bytes += bytes;
-      }
+      if (!results[i].block) results[i] = allocate(is_measured ? std::min(bytes, probed->result_bytes[i]) : bytes);
       // A broadcast factor's gradient has the full size first.
       if (bytes < incoming_bytes && rule.result == kBroadcast) unreduced_bytes += incoming_bytes;
+      if (is_measured && probed->result_bytes[i] > bytes) unreduced_bytes += probed->result_bytes[i];
     }
-    int64_t temporary_bytes = unreduced_bytes + rule.incoming * incoming_bytes + rule.outgoing * new_bytes +
-                              rule.workspaces * forward_workspace_bytes;
-    if (rule.result == kConvolved) {
-      temporary_bytes = convolution_backward_bytes(node, incoming_bytes, new_bytes, forward_workspace_bytes,
-                                                   caution_ == Caution::kHigh);
-    } else if ((rule.result == kNew || rule.result == kBroadcast) && !incoming.empty() && !incoming[0].contiguous) {
-      temporary_bytes +=
-          incoming[0].whole || caution_ == Caution::kHigh ? incoming_bytes : 0;  // many kernels begin with contiguous()
+    peak_ = live_ + unreduced_bytes;
+    if (!is_measured) {
+      peak_ += temporary_bytes_of(node, rule, caution_, incoming_bytes, live_ - live_before, forward_workspace_bytes);
     }
-    peak_ = live_ + temporary_bytes;
+    if (probed != nullptr) peak_ = std::max(peak_, live_before + probed->peak_bytes);
+    // Many kernels begin with contiguous().
+    const bool is_strided =
+        !incoming.empty() && !incoming[0].contiguous && (incoming[0].whole || caution_ == Caution::kHigh);
+    if (rule.result == kNew && is_strided && !takes_any_strides) peak_ += incoming_bytes;
     incoming.clear();
     for (size_t i = 0; i < results.size(); ++i) {
       if (results[i].block) deliver(node.next_edge(i), std::move(results[i]));
@@ -86,13 +153,17 @@ class DryRun {
     return peak_;
   }
 
+  [[nodiscard]] int64_t accumulated_bytes() const { return accumulated_; }
   [[nodiscard]] int64_t live_bytes() const { return live_; }
 
  private:
   struct State {
     int producers = 0;
+    bool is_wanted = true;
     std::vector<Gradient> gradients;
   };
+
+  bool wants(const GraphEdge& edge) { return edge.is_valid() && states_[edge.function.get()].is_wanted; }
 
   Gradient allocate(int64_t bytes) {
     live_ += bytes;
@@ -113,7 +184,8 @@ class DryRun {
     State& state = states_[edge.function.get()];
     state.gradients.resize(std::max<size_t>(state.gradients.size(), edge.input_nr + 1));
     Gradient& sum = state.gradients[edge.input_nr];
-    if (!sum.block) {
+    const bool is_first = !sum.block;
+    if (is_first) {
       sum = std::move(gradient);
     } else if (sum.block.use_count() > 1 || sum.is_view) {  // else the engine adds in place
       sum = allocate(gradient_bytes(*edge.function, edge.input_nr));
@@ -122,6 +194,7 @@ class DryRun {
     const at::Tensor weight = leaf_of(*edge.function);
     if (!weight.defined()) return;
     if (weight.grad().defined()) {
+      accumulated_ += is_first ? gradient_bytes(*edge.function, 0) : 0;
       sum = {};
     } else if (sum.block.use_count() > 1 || !sum.whole) {
       sum = allocate(gradient_bytes(*edge.function, 0));
@@ -131,41 +204,87 @@ class DryRun {
   Caution caution_;
   int64_t live_ = 0;
   int64_t peak_ = 0;
+  int64_t accumulated_ = 0;
   std::unordered_map<GraphNode*, State> states_;
 };
 
 }  // namespace
 
-void BackwardEstimator::add(plan::OpId op, const at::Tensor& result) {
+void BackwardEstimator::add(plan::OpId op, const OpRule& rule, const at::Tensor& result, bool may_probe) {
   GraphNode* const node = node_of(result);
-  if (node == nullptr || (!nodes_.empty() && refers_to(nodes_.back().second, *node))) return;
-  nodes_.emplace_back(op, node->getptr());
-  last_result_bytes_ = result.numel() * result.element_size();
+  if (node == nullptr || (!nodes_.empty() && refers_to(nodes_.back().node, *node))) return;
+  const bool takes_any_strides =
+      rule.work == Work::kTraffic || rule.work == Work::kTranscendental || rule.work == Work::kProduct;
+  nodes_.push_back({op, may_probe, takes_any_strides, WeakNodePtr(node->getptr())});
+  open_result_bytes_ = result.numel() > 1 ? bytes_of(result) : 0;
 }
 
-std::vector<BackwardEstimator::Bytes> BackwardEstimator::estimate(const plan::Trace& trace, Caution caution) const {
+void BackwardEstimator::probe(const Entry& entry, const plan::Trace& trace, c10::ArrayRef<c10::IValue> results,
+                              int64_t least_bytes, c10::Device device, c10::function_ref<bool(int64_t)> has_room) {
+  const auto node = entry.may_probe ? entry.node.lock() : nullptr;
+  const int64_t workspace_bytes = trace.ops[entry.op].workspace_bytes;
+  if (!node || !is_worth_probing(*node, workspace_bytes)) return;
+  const int64_t most_bytes = most_bytes_of(*node, workspace_bytes);
+  if (most_bytes < least_bytes) return;
+  const auto [found, is_new] = probed_.try_emplace(hash_of_node(*node, workspace_bytes));
+  std::optional<NodeBytes>& bytes = found->second;
+  // One that was stopped in forward gets a second chance at the end.
+  if (!is_new && (!results.empty() || (bytes && !bytes->result_bytes.empty()))) return;
+  // Nothing can stop a formula on an accelerator, so the room is made first, for half of the cautious guess.
+  if (!device.is_cpu() && !has_room(most_bytes / 2)) return;
+  std::vector<at::Tensor> incoming(node->num_inputs());
+  for_each_tensor(results, [&](const at::Tensor& result) {
+    const at::Tensor base = base_of(result);
+    if (result.requires_grad() && node_of(result) == node.get()) incoming[base.output_nr()] = base.tensor_data();
+  });
+  if (auto measured = probe_node(*node, std::move(incoming), device, has_room)) bytes = std::move(measured);
+}
+
+void BackwardEstimator::probe_latest(const plan::Trace& trace, c10::ArrayRef<c10::IValue> results, int64_t least_bytes,
+                                     c10::Device device, c10::function_ref<bool(int64_t)> has_room) {
+  if (nodes_.empty() || nodes_.back().op + 1 != std::ssize(trace.ops)) return;
+  probe(nodes_.back(), trace, results, least_bytes, device, has_room);
+}
+
+void BackwardEstimator::probe_all(const plan::Trace& trace, int64_t least_bytes, c10::Device device,
+                                  c10::function_ref<bool(int64_t)> has_room) {
+  for (const Entry& entry : nodes_) probe(entry, trace, {}, least_bytes, device, has_room);
+}
+
+BackwardEstimator::Estimate BackwardEstimator::estimate(const plan::Trace& trace, Caution caution,
+                                                        const LeafFilter& filter) const {
   const auto op_count = static_cast<plan::OpId>(trace.ops.size());
   std::vector<NodePtr<>> alive;
   std::vector<GraphNode*> roots;
-  ska::flat_hash_map<GraphNode*, plan::OpId> ops;
-  for (const auto& [op, weak] : nodes_) {
-    auto node = weak.lock();
-    if (!node || !ops.emplace(node.get(), op).second) continue;
+  ska::flat_hash_map<GraphNode*, const Entry*> ops;
+  for (const Entry& entry : nodes_) {
+    auto node = entry.node.lock();
+    if (!node || !ops.emplace(node.get(), &entry).second) continue;
     roots.push_back(node.get());
     alive.push_back(std::move(node));
   }
 
   std::vector<Bytes> bytes(op_count);
   DryRun run(caution);
+  const std::vector<GraphNode*> nodes = run.discover(std::move(roots), start_);
+  const int64_t loss_count = std::ranges::count_if(nodes, [&](GraphNode* node) { return run.is_loss(*node); });
+  run.prune(nodes, filter);
   plan::OpId current = op_count - 1;
-  for (GraphNode* node : run.discover(std::move(roots))) {
-    if (const auto found = ops.find(node); found != ops.end()) {
-      current = found->second;
+  for (GraphNode* node : nodes) {
+    const auto found = ops.find(node);
+    if (found != ops.end()) {
+      current = found->second->op;
       bytes[current].waiting = run.live_bytes();
     }
-    bytes[current].peak = std::max(bytes[current].peak, run.run(*node, trace.ops[current].workspace_bytes));
+    const int64_t workspace_bytes = trace.ops[current].workspace_bytes;
+    const auto probed =
+        probed_.empty() || found == ops.end() ? probed_.end() : probed_.find(hash_of_node(*node, workspace_bytes));
+    const NodeBytes* const measured = probed != probed_.end() && probed->second ? &*probed->second : nullptr;
+    bytes[current].peak =
+        std::max(bytes[current].peak,
+                 run.run(*node, workspace_bytes, measured, found != ops.end() && found->second->takes_any_strides));
   }
-  return bytes;
+  return {std::move(bytes), run.accumulated_bytes(), run.live_bytes(), loss_count};
 }
 
 }  // namespace slimgrad::detail

@@ -3,11 +3,15 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
+#include <unordered_map>
 #include <vector>
 
+#include "budget/node_probe.h"
 #include "plan/trace.h"
 #include "rules/node_rules.h"
-#include "torch/node.h"
+#include "rules/op_rule.h"
+#include "torch/graph.h"
 
 namespace slimgrad::detail {
 
@@ -20,19 +24,54 @@ class BackwardEstimator {
     int64_t peak = 0;
   };
 
+  struct Estimate {
+    /// A node of no operator (a view, a custom function, the accumulation into a weight) counts towards the operator
+    /// whose backward comes before it.
+    std::vector<Bytes> by_op;
+    /// Of the leaves' gradients that are added to a `.grad` as soon as they are made. A second use of those leaves
+    /// would make them wait.
+    int64_t accumulated_bytes = 0;
+    /// Of those that become a `.grad`.
+    int64_t new_gradient_bytes = 0;
+    /// The single numbers that need a gradient and that nothing is computed from.
+    int64_t loss_count = 0;
+  };
+
+  /// Tells the leaves by which a backward differentiates. If it is null or selects none, that is all of them.
+  using LeafFilter = std::function<bool(const at::Tensor& leaf)>;
+
   /// Notes the node, if any, that `op` gave to `result`. It doesn't keep the node alive.
-  void add(plan::OpId op, const at::Tensor& result);
+  void add(plan::OpId op, const OpRule& rule, const at::Tensor& result, bool may_probe);
 
-  /// For each operator. A node of no operator (a view,
-  /// a custom function, the accumulation into a weight) counts towards the operator whose backward comes before it.
-  [[nodiscard]] std::vector<Bytes> estimate(const plan::Trace& trace, Caution caution) const;
+  /// Probes the node that was added last, unless its rule is exact or it surely takes less than `least_bytes`.
+  /// `results` serve as its gradients. See Note [Probing a node].
+  void probe_latest(const plan::Trace& trace, c10::ArrayRef<c10::IValue> results, int64_t least_bytes,
+                    c10::Device device, c10::function_ref<bool(int64_t)> has_room);
+  /// Likewise for every node.
+  void probe_all(const plan::Trace& trace, int64_t least_bytes, c10::Device device,
+                 c10::function_ref<bool(int64_t)> has_room);
 
-  /// The size of the latest result that needs a gradient.
-  [[nodiscard]] int64_t last_result_bytes() const { return last_result_bytes_; }
+  /// In a backward, it leaves out the nodes that this backward won't reach.
+  [[nodiscard]] Estimate estimate(const plan::Trace& trace, Caution caution, const LeafFilter& filter) const;
+
+  /// Of the latest result that needs a gradient: its size, or 0 if it is a single number, as a loss is.
+  [[nodiscard]] int64_t open_result_bytes() const { return open_result_bytes_; }
 
  private:
-  std::vector<std::pair<plan::OpId, WeakNodePtr>> nodes_;
-  int64_t last_result_bytes_ = 0;
+  struct Entry {
+    plan::OpId op;
+    bool may_probe;
+    bool takes_any_strides;  // of its gradient, without a copy
+    WeakNodePtr node;
+  };
+
+  void probe(const Entry& entry, const plan::Trace& trace, c10::ArrayRef<c10::IValue> results, int64_t least_bytes,
+             c10::Device device, c10::function_ref<bool(int64_t)> has_room);
+
+  GraphMark start_;
+  std::vector<Entry> nodes_;
+  std::unordered_map<size_t, std::optional<NodeBytes>> probed_;  // one for all nodes of a kind and of the same sizes
+  int64_t open_result_bytes_ = 0;
 };
 
 }  // namespace slimgrad::detail

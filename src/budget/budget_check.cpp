@@ -1,7 +1,9 @@
 #include "budget/budget_check.h"
 
 #include "memory/limit.h"
+#include "plan/liveness.h"
 #include "plan/planner.h"
+#include "torch/autograd_state.h"
 
 namespace slimgrad {
 
@@ -13,6 +15,8 @@ namespace {
 
 // On top of the least budget by the estimates, since they are estimates.
 constexpr double kSpareShare = 1.0 / 16;
+constexpr double kSpareShareAtPlainsPeak = 1.0 / 256;
+constexpr double kMostShareOfMoreResults = 1.0 / 4;  // a model whose result is most of the step is seldom called twice
 
 /// "the backward of convolution in layer1.0.conv3 needs 245 MiB at once"
 std::string describe_bottleneck(const Tape& tape, std::span<const ModulePath> modules) {
@@ -43,21 +47,55 @@ bool forward_fits(const Tape& tape, const MemoryProfile& memory) {
          (!tape.device().is_cpu() && std::ranges::all_of(tape.trace().ops, could_fit));
 }
 
+// What retaining the graph adds: the saved values that can't be evicted stay to the end, and a node's own are still
+// there while its gradients are summed.
+int64_t bytes_of_retaining(const Tape& tape) {
+  int64_t bytes = 0;
+  int64_t largest_bytes = 0;
+  for (const plan::Value& value : tape.trace().values) {
+    if (value.saved_by.empty() || value.producer == plan::kNone || value.released == plan::kNever) continue;
+    const bool stays = !tape.trace().ops[value.producer].replayable || value.bytes < tape.goal().min_evicted_bytes;
+    bytes += stays ? value.bytes : 0;
+    largest_bytes = std::max(largest_bytes, value.bytes);
+  }
+  return bytes + largest_bytes;
+}
+
+int64_t find_needed_bytes(Tape& tape, MemoryProfile& memory, const ScopeOptions& options) {
+  const int64_t budget_bytes = tape.goal().budget_bytes;
+  // The step is lost anyway, so its probes may go beyond a budget, but not beyond a limit or the device's memory.
+  // A node that backward is running holds its own lock.
+  if (!is_in_backward()) {
+    memory.probe_all(tape, options.limit_bytes ? budget_bytes : budget_under_limit(tape.device(), std::nullopt));
+  }
+  const MemoryProfile::Unknowns unknowns = memory.estimate_backward(tape, MemoryProfile::Outlook::kSafe);
+  const auto with_spare = [](int64_t bytes, double share) { return bytes + plan::share_of(bytes, share) + 1; };
+  const bool retains_graph = unknowns.more_backwards_bytes.has_value();
+  int64_t least_bytes = with_spare(plan::least_first_budget(tape.trace(), tape.goal()), kSpareShare);
+  least_bytes += std::min(unknowns.more_results_bytes, plan::share_of(least_bytes, kMostShareOfMoreResults)) +
+                 unknowns.waiting_gradient_bytes + (retains_graph ? bytes_of_retaining(tape) : 0);
+  const int64_t plain_bytes =
+      with_spare(plan::peak_without_evictions(tape.trace(), retains_graph), kSpareShareAtPlainsPeak);
+  const int64_t bytes = std::min(least_bytes, plain_bytes) + unknowns.more_backwards_bytes.value_or(0);
+  return parse_bytes(format_bytes(std::max(bytes, with_spare(budget_bytes, kSpareShare))));  // as it is printed
+}
+
 }  // namespace
 
-std::optional<BudgetError> check_budget(Tape& tape, const MemoryProfile& memory, std::span<const ModulePath> modules,
-                                        bool forward_counts, const ScopeOptions& options) {
-  const int64_t budget_bytes = tape.goal().budget_bytes;
-  const bool has_forward_fit = !forward_counts || forward_fits(tape, memory);
-  if (has_forward_fit && !tape.is_budget_check_due()) return std::nullopt;
-  memory.estimate_backward(tape, MemoryProfile::Outlook::kLeast);
-  if (has_forward_fit && tape.backward_fits()) return std::nullopt;
+bool may_fit_budget(Tape& tape, const MemoryProfile& memory, bool forward_counts, bool has_trained) {
+  if (forward_counts && !forward_fits(tape, memory)) return false;
+  if (!tape.is_budget_check_due()) return true;
+  memory.estimate_backward(tape, has_trained ? MemoryProfile::Outlook::kLeast : MemoryProfile::Outlook::kInputsAlone);
+  return tape.backward_fits();
+}
 
-  const std::string bottleneck = describe_bottleneck(tape, modules);
-  memory.estimate_backward(tape, MemoryProfile::Outlook::kSafe);
-  int64_t needed_bytes = std::max(plan::least_first_budget(tape.trace(), tape.goal()), budget_bytes);
-  needed_bytes = parse_bytes(
-      format_bytes(needed_bytes + static_cast<int64_t>(kSpareShare * static_cast<double>(needed_bytes)) + 1));
+BudgetError budget_error(Tape& tape, MemoryProfile& memory, std::span<const ModulePath> modules,
+                         const ScopeOptions& options) {
+  const int64_t budget_bytes = tape.goal().budget_bytes;
+  const int64_t needed_bytes = find_needed_bytes(tape, memory, options);
+  memory.estimate_backward(tape, MemoryProfile::Outlook::kLeast);
+  const std::string bottleneck =
+      describe_bottleneck(tape, modules) + (tape.device().is_cpu() ? "" : " on " + tape.device().str());
 
   const auto& limit = options.limit_bytes;
   const bool has_limit = limit.has_value();

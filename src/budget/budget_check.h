@@ -10,9 +10,14 @@
 
 namespace slimgrad::detail {
 
-/// The error to throw, if any. `modules` has an entry for each operator. Without `forward_counts`, a peak so far that
-/// is over the budget is forgiven: it was a backward's. It leaves its estimates in the tape's baselines.
-std::optional<BudgetError> check_budget(Tape& tape, const MemoryProfile& memory, std::span<const ModulePath> modules,
-                                        bool forward_counts, const ScopeOptions& options);
+/// Each leaves its estimates in the tape's baselines.
+///
+/// False only if the step surely can't fit. Without `forward_counts`, a peak so far that is over the budget is
+/// forgiven: it was a backward's. A scope that `has_trained` is taken to give the weights their gradients again.
+bool may_fit_budget(Tape& tape, const MemoryProfile& memory, bool forward_counts, bool has_trained);
+
+/// For a step that can't. `modules` has an entry for each operator.
+BudgetError budget_error(Tape& tape, MemoryProfile& memory, std::span<const ModulePath> modules,
+                         const ScopeOptions& options);
 
 }  // namespace slimgrad::detail

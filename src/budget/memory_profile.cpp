@@ -1,18 +1,92 @@
 #include "budget/memory_profile.h"
 
+#include "memory/accelerator_meter.h"
+#include "plan/liveness.h"
+#include "torch/interpreter.h"
 #include "torch/stack.h"
 
 namespace slimgrad::detail {
+namespace {
+
+constexpr int64_t kAssumptionsBetweenReadings = 64;
+// Looking at every storage that the program holds before each operator is quick up to this many.
+constexpr size_t kMostStoragesWhenAssumed = 512;
+// A node is probed if it may take this share of the room that the budget leaves it, or in a refused step, of the peak.
+constexpr double kProbedShareOfRoom = 0.5;
+constexpr double kProbedShareOfPeak = 1.0 / 16;
+// A loss holds this many tensors of its input's size, and so do a few more calls of a model.
+constexpr int64_t kResultsInLoss = 3;
+constexpr int64_t kResultsInMoreCalls = 6;
+
+}  // namespace
+
+MemoryProfile::MemoryProfile(c10::Device device)
+    : meter_(Meter::start(device, Meter::OtherThreads::kIgnored)),
+      reserve_bytes_(device.is_cpu() ? 0 : kEvictionBytes) {}
+
+// See Note [Steps that are not measured].
+
+void MemoryProfile::follow(std::optional<Precedent> precedent) {
+  if (!meter_ || distrusts_precedents_ || (!precedent && !precedent_)) return;
+  if (precedent && !precedent_) assumed_baseline_bytes_ = live_bytes();
+  precedent_ = std::move(precedent);
+  has_assumed_ = true;
+  meter_->set_observing(!precedent_);
+}
+
+void MemoryProfile::assume(const Tape& tape, int64_t baseline_bytes) {
+  assumed_baseline_bytes_ = baseline_bytes;
+  if (++assumptions_ % kAssumptionsBetweenReadings == 0) check_assumption(tape);
+}
+
+void MemoryProfile::assume_forward(Tape& tape) {
+  if (!precedent_ || !precedent_->trace) return;
+  if (tape.program_storage_count() > kMostStoragesWhenAssumed) return follow(std::nullopt);
+  // A value that has been released and not yet noticed would be memory that the baselines don't include.
+  tape.collect_released(/*thorough=*/true, /*may_allocate=*/false);
+  const size_t next = tape.trace().ops.size();
+  if (next >= precedent_->baselines->size()) return follow(std::nullopt);
+  assume(tape, (*precedent_->baselines)[next].forward_bytes);
+  tape.make_room(0);
+}
+
+void MemoryProfile::assume_backward(const Tape& tape, plan::OpId op) {
+  if (precedent_ && precedent_->trace) assume(tape, (*precedent_->baselines)[op].waiting_bytes);
+}
+
+int64_t MemoryProfile::workspace_bytes(const Tape& tape, int64_t peak_bytes) const {
+  const size_t op = tape.trace().ops.size();
+  const bool is_known = precedent_ && precedent_->trace && op < precedent_->trace->ops.size();
+  return is_known ? precedent_->trace->ops[op].workspace_bytes
+                  : std::max<int64_t>(peak_bytes - tape.baseline_bytes(), 0);
+}
+
+void MemoryProfile::check_assumption(const Tape& tape) {
+  if (!meter_ || !precedent_) return;
+  peak_bytes_ = std::max({peak_bytes_, meter_->take_peak_bytes(), precedent_->peak_bytes});
+  if (!precedent_->trace || live_bytes() <= live_bytes_of(tape) + precedent_->tolerance_bytes) return;
+  follow(std::nullopt);
+  distrusts_precedents_ = true;
+}
+
+int64_t MemoryProfile::live_bytes_of(const Tape& tape) const {
+  if (!precedent_) return live_bytes();
+  return tape.own_bytes() + precedent_->margin_bytes +
+         (precedent_->trace ? assumed_baseline_bytes_ : tape.program_value_bytes());
+}
+
+// Measuring.
 
 void MemoryProfile::end_programs_turn(int64_t own_bytes) {
-  if (!meter_) return;
+  if (precedent_) highest_bytes_ = precedent_->trace ? assumed_baseline_bytes_ : 0;
+  if (!meter_ || precedent_) return;
   const int64_t peak = meter_->take_peak_bytes();
   peak_bytes_ = std::max(peak_bytes_, peak);
-  highest_bytes_ = std::max(highest_bytes_, peak - own_bytes);
+  highest_bytes_ = std::max(highest_bytes_, peak - own_bytes + reserve_bytes_);
 }
 
 void MemoryProfile::end_tapes_turn() {
-  if (meter_) peak_bytes_ = std::max(peak_bytes_, meter_->take_peak_bytes());
+  if (meter_ && !precedent_) peak_bytes_ = std::max(peak_bytes_, meter_->take_peak_bytes());
 }
 
 void MemoryProfile::close_last_operator(Tape& tape) {
@@ -26,16 +100,32 @@ void MemoryProfile::close_last_operator(Tape& tape) {
   }
 }
 
-void MemoryProfile::after_forward(const Tape& tape, plan::OpId op, c10::ArrayRef<c10::IValue> results) {
+void MemoryProfile::after_forward(const Tape& tape, plan::OpId op, const Call* call, c10::ArrayRef<c10::IValue> results,
+                                  const GraphMark* probes_from) {
   for_each_tensor(results, [&](const at::Tensor& result) {
-    if (result.requires_grad() && is_plain(result)) estimator_.add(op, result);
+    if (!result.requires_grad() || !is_plain(result)) return;
+    const GraphNode* const node = node_of(result);
+    estimator_.add(op, call->rule, result, probes_from != nullptr && node != nullptr && probes_from->is_new(*node));
   });
   // Operators that the tape adds by itself belong to the checkpoint that they are in.
   const int64_t untracked_bytes = tape.baseline_bytes() - tape.program_value_bytes();
   entries_.resize(op, {untracked_bytes, entries_.empty() ? -1 : entries_.back().recomputed_bytes});
-  entries_.push_back({untracked_bytes});
+  entries_.push_back({.untracked_bytes = untracked_bytes, .has_saved = call != nullptr && call->has_saved});
   last_op_ = op;
   in_backward_ = false;
+}
+
+void MemoryProfile::probe_latest(Tape& tape, c10::ArrayRef<c10::IValue> results) {
+  const int64_t budget_bytes = tape.goal().budget_bytes;
+  if (peak_bytes_ > budget_bytes) return;  // the step will be refused, and probed then
+  const int64_t least_bytes = plan::share_of(budget_bytes - tape.baseline_bytes(), kProbedShareOfRoom);
+  estimator_.probe_latest(tape.trace(), results, least_bytes, tape.device(),
+                          [&](int64_t bytes) { return tape.make_room(bytes); });
+}
+
+void MemoryProfile::probe_all(Tape& tape, int64_t most_bytes) {
+  estimator_.probe_all(tape.trace(), plan::share_of(peak_bytes_, kProbedShareOfPeak), tape.device(),
+                       [&](int64_t bytes) { return bytes <= most_bytes - live_bytes(); });
 }
 
 void MemoryProfile::add_to_checkpoint(int64_t bytes) {
@@ -46,14 +136,34 @@ void MemoryProfile::add_to_checkpoint(int64_t bytes) {
 void MemoryProfile::before_backward(const Tape& tape, plan::OpId op) {
   last_op_ = op;
   in_backward_ = true;
+  is_after_node_ = false;
   entries_[op].waiting_bytes = std::max(entries_[op].waiting_bytes, tape.baseline_bytes());
 }
 
-void MemoryProfile::estimate_backward(Tape& tape, Outlook outlook) const {
+void MemoryProfile::after_node(Tape& tape) {
+  if (!in_backward_ || last_op_ <= 0 || entries_[last_op_ - 1].has_saved || std::exchange(is_after_node_, true)) return;
+  close_last_operator(tape);
+  --last_op_;
+}
+
+void MemoryProfile::after_backward() {
+  last_op_ = plan::kNone;
+  if (meter_ && precedent_) peak_bytes_ = std::max(peak_bytes_, meter_->take_peak_bytes());
+}
+
+MemoryProfile::Unknowns MemoryProfile::estimate_backward(Tape& tape, Outlook outlook) const {
   const auto op_count = static_cast<plan::OpId>(tape.trace().ops.size());
   Caution caution = outlook == Outlook::kStarted ? Caution::kUsual : Caution::kNone;
   if (outlook == Outlook::kSafe) caution = Caution::kHigh;
-  std::vector<BackwardEstimator::Bytes> gradients = estimator_.estimate(tape.trace(), caution);
+  BackwardEstimator::LeafFilter is_input;
+  if (const Interpreter* const python = Interpreter::installed();
+      python != nullptr && outlook == Outlook::kInputsAlone) {
+    is_input = [&, python](const at::Tensor& leaf) {
+      return is_plain(leaf) && !tape.knows_history_of(leaf.storage()) && !python->is_parameter(leaf);
+    };
+  }
+  BackwardEstimator::Estimate estimate = estimator_.estimate(tape.trace(), caution, is_input);
+  std::vector<BackwardEstimator::Bytes>& gradients = estimate.by_op;
   int64_t program_bytes = tape.program_value_bytes();
   const int64_t untracked_bytes = tape.baseline_bytes() - program_bytes;
 
@@ -65,27 +175,33 @@ void MemoryProfile::estimate_backward(Tape& tape, Outlook outlook) const {
     if (!save.backward_overwrites_it) continue;
     // The loss writes its gradient over logits that nobody else holds.
     const plan::Value& logits = tape.trace().values[save.origin];
-    const bool is_leaving = logits.released == plan::kNever && outlook == Outlook::kLeast;
+    const bool is_leaving =
+        logits.released == plan::kNever && (outlook == Outlook::kLeast || outlook == Outlook::kInputsAlone);
     if (is_leaving) leaving_bytes[save.by] += logits.bytes;
     if (is_leaving || logits.released != plan::kNever) {
       gradients[save.by].peak = std::max(gradients[save.by].peak - logits.bytes, gradients[save.by].waiting);
     }
   }
   // Unless forward ended on a loss, one is still to come, with temporaries of the output's size.
-  if (outlook == Outlook::kSafe) gradients.back().peak += 2 * estimator_.last_result_bytes();
+  if (outlook == Outlook::kSafe) gradients.back().peak += kResultsInLoss * estimator_.open_result_bytes();
 
   for (plan::OpId op = op_count - 1; op >= 0; --op) {
     // What is saved out of the tape's sight, as under other hooks, is freed as backward passes it.
     const Entry entry = static_cast<size_t>(op) < entries_.size() ? entries_[op] : Entry{untracked_bytes};
     const int64_t untracked =
         std::min(entry.untracked_bytes, untracked_bytes) + std::max<int64_t>(entry.recomputed_bytes, 0);
-    if (outlook == Outlook::kSafe)
-      gradients[op].peak += std::max<int64_t>(gradients[op].peak - gradients[op].waiting, 0) / 4;
     tape.set_baseline(op,
                       {tape.trace().ops[op].baseline.forward_bytes, untracked + program_bytes + gradients[op].waiting,
-                       untracked + program_bytes + gradients[op].peak});
+                       untracked + program_bytes + gradients[op].peak + reserve_bytes_});
     program_bytes -= leaving_bytes[op];
   }
+  Unknowns unknowns;
+  if (const int64_t result_bytes = estimator_.open_result_bytes(); result_bytes > 0) {
+    unknowns.waiting_gradient_bytes = estimate.accumulated_bytes;
+    unknowns.more_results_bytes = kResultsInMoreCalls * result_bytes;
+  }
+  if (estimate.loss_count > 1) unknowns.more_backwards_bytes = estimate.new_gradient_bytes;
+  return unknowns;
 }
 
 void MemoryProfile::copy_backward(Tape& tape, const plan::Trace& measured) {
@@ -96,14 +212,13 @@ void MemoryProfile::copy_backward(Tape& tape, const plan::Trace& measured) {
   }
 }
 
-plan::Trace MemoryProfile::measured(const Tape& tape) const {
-  plan::Trace trace = tape.trace();
-  for (size_t op = 0; op < trace.ops.size(); ++op) {
+std::vector<plan::Baseline> MemoryProfile::measured(const Tape& tape) const {
+  std::vector<plan::Baseline> baselines(tape.trace().ops.size());
+  for (size_t op = 0; op < baselines.size(); ++op) {
     const Entry entry = op < entries_.size() ? entries_[op] : Entry{};
-    trace.ops[op].baseline.waiting_bytes = entry.waiting_bytes;
-    trace.ops[op].baseline.backward_bytes = entry.backward_bytes;
+    baselines[op] = {tape.trace().ops[op].baseline.forward_bytes, entry.waiting_bytes, entry.backward_bytes};
   }
-  return trace;
+  return baselines;
 }
 
 }  // namespace slimgrad::detail

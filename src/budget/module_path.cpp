@@ -24,6 +24,10 @@ ModulePath current_module_path() {
   return labelled_path || module_finder == nullptr ? labelled_path : module_finder();
 }
 
+bool has_label() {
+  return labelled_path != nullptr;
+}
+
 void set_module_finder(ModulePath (*finder)()) {
   module_finder = finder;
 }

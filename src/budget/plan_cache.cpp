@@ -4,30 +4,31 @@
 #include <slimgrad/bytes.h>
 
 #include <algorithm>
+#include <array>
 
 namespace slimgrad::detail {
 namespace {
 
 constexpr size_t kMostCachedTraces = 6;
+constexpr int64_t kStepsWithLowerAim = 1000;
 
-/// Raises `trace`'s baselines to `older`'s, and says whether one was higher by more than noise.
-bool merge_baselines(plan::Trace& trace, const plan::Trace& older) {
-  bool grew = false;
-  for (size_t op = 0; op < trace.ops.size(); ++op) {
-    for (const auto field :
-         {&plan::Baseline::forward_bytes, &plan::Baseline::waiting_bytes, &plan::Baseline::backward_bytes}) {
-      int64_t& now = trace.ops[op].baseline.*field;
+constexpr std::array kBaselineFields{&plan::Baseline::forward_bytes, &plan::Baseline::waiting_bytes,
+                                     &plan::Baseline::backward_bytes};
+
+/// Whether a baseline is above that of `older` by more than noise.
+bool has_grown(std::span<const plan::Baseline> baselines, const plan::Trace& older) {
+  for (size_t op = 0; op < baselines.size(); ++op) {
+    for (const auto field : kBaselineFields) {
       const int64_t before = older.ops[op].baseline.*field;
-      grew = grew || now > before + before / 32 + 64_KiB;
-      now = std::max(now, before);
+      if (baselines[op].*field > before + before / 32 + 64_KiB) return true;
     }
   }
-  return grew;
+  return false;
 }
 
 }  // namespace
 
-void PlanMatch::add_operator(const plan::Trace& trace, std::string_view name, size_t gradient_flags) {
+void PlanMatch::add_operator(const plan::Trace& trace, std::string_view name, const TrainedInputs& inputs) {
   const size_t op = signatures_.size();
   const auto mix = [](size_t& hash, auto value) {
     hash = c10::hash_combine(hash * 0x9e3779b97f4a7c15U, static_cast<size_t>(value));
@@ -39,7 +40,8 @@ void PlanMatch::add_operator(const plan::Trace& trace, std::string_view name, si
     mix(next.structure, output);
     mix(next.sizes, trace.values[output].bytes);
   }
-  mix(next.sizes, next.structure + gradient_flags);
+  mix(next.sizes, next.structure + inputs.gradient_flags);
+  mix(next.weights, inputs.weights);
   signatures_.push_back(next);
 }
 
@@ -62,22 +64,56 @@ std::shared_ptr<const plan::Plan> CachedTrace::plan_for(const plan::Goal& goal) 
   if (!serves(goal)) {
     plan_ = std::make_shared<const plan::Plan>(plan::make_plan(trace, goal));
     goal_ = goal;
+    proof_.reset();
   }
   return plan_;
 }
 
-void PlanCache::add(std::vector<Signature> signatures, plan::Trace trace) {
+std::shared_ptr<const CachedTrace::Proof> CachedTrace::proof_for(const plan::Goal& goal) {
   const std::scoped_lock lock(mutex_);
+  return serves(goal) ? proof_ : nullptr;
+}
+
+void CachedTrace::set_proof(std::shared_ptr<const Proof> proof) {
+  const std::scoped_lock lock(mutex_);
+  proof_ = std::move(proof);
+}
+
+void PlanCache::add(const std::vector<Signature>& signatures, const plan::Trace& trace,
+                    std::span<const plan::Baseline> measured, const std::vector<ModulePath>& modules) {
+  const std::scoped_lock lock(mutex_);
+  ++measured_steps_;
   const auto same = std::ranges::find_if(traces_, [&](const auto& cached) {
     return cached->signatures.size() == signatures.size() && cached->signatures.back().sizes == signatures.back().sizes;
   });
   std::shared_ptr<CachedTrace> cached;
   if (same != traces_.end()) {
-    if (!merge_baselines(trace, (*same)->trace)) cached = *same;
+    cached = *same;
     traces_.erase(same);
   }
-  traces_.push_front(cached ? cached : std::make_shared<CachedTrace>(std::move(signatures), std::move(trace)));
+  if (!cached || has_grown(measured, cached->trace)) {
+    plan::Trace merged = trace;
+    for (size_t op = 0; op < measured.size(); ++op) {
+      for (const auto field : kBaselineFields) {
+        merged.ops[op].baseline.*field =
+            std::max(measured[op].*field, cached ? cached->trace.ops[op].baseline.*field : 0);
+      }
+    }
+    cached = std::make_shared<CachedTrace>(signatures, std::move(merged), modules);
+  }
+  traces_.push_front(std::move(cached));
   if (traces_.size() > kMostCachedTraces) traces_.pop_back();
+}
+
+void PlanCache::remember_aim(int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  aim_bytes_ = bytes;
+  steps_with_aim_ = kStepsWithLowerAim;
+}
+
+int64_t PlanCache::take_aim_bytes() {
+  const std::scoped_lock lock(mutex_);
+  return steps_with_aim_-- > 0 ? aim_bytes_ : 0;
 }
 
 std::vector<std::shared_ptr<CachedTrace>> PlanCache::traces() const {
@@ -107,6 +143,12 @@ bool PlanMatch::advance(const plan::Goal& goal) {
 
 std::shared_ptr<const plan::Plan> PlanMatch::plan_for(const plan::Goal& goal) const {
   return best_ ? best_->plan_for(goal) : nullptr;
+}
+
+bool PlanMatch::has_same_modules() const {
+  const size_t last = signatures_.size() - 1;
+  return best_ && last < best_->signatures.size() && best_->signatures[last].structure == signatures_[last].structure &&
+         best_->signatures[last].weights == signatures_[last].weights;
 }
 
 const plan::Trace* PlanMatch::twin() const {

@@ -158,8 +158,7 @@ void Watcher::run_kernel(const OperatorCall& call, const OpRule& rule) {
     for_each_tensor(call.arguments(), [&](const at::Tensor& tensor) { call_->is_opaque |= !tensor.is_cpu(); });
   }
   is_composite_call(call) || !rule.is_builtin ? call.proceed() : call.proceed_unseen();
-  if (rule.work == Work::kAllocation && rule.declared_writes.empty() &&
-      (&rule == &call_->rule || !call_->rule.is_builtin)) {
+  if (rule.only_allocates() && (&rule == &call_->rule || !call_->rule.is_builtin)) {
     zero_uninitialised(call.results());
   }
 }

@@ -3,11 +3,14 @@
 #include <ATen/Context.h>
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/flat_hash_map.h>
 #include <slimgrad/bytes.h>
 
 #include <algorithm>
 #include <mutex>
+#include <unordered_map>
 
+#include "memory/nested_counters.h"
 #include "rules/allocation_estimate.h"
 #include "rules/op_rule.h"
 #include "torch/observed_call.h"
@@ -43,28 +46,25 @@ enum class Between {
   kTuning,     ///< cuDNN's trials, which take whatever is free and do without it. They don't count.
 };
 
-/// One meter's figures, in the allocator's terms.
-struct Reading {
-  c10::Device device;
+/// A device's meters, and what its allocator said last.
+struct MeteredDevice {
   AllocatorStat last;
-  int64_t start_bytes = last.current;
-  int64_t peak_bytes = last.current;
-  int64_t threshold_bytes = 0;
-  std::weak_ptr<PressureListener> listener;
+  NestedCounters counters;
 
   void update(const AllocatorStat& now, Between between) {
     int64_t unseen_bytes = now.peak > last.peak && between != Between::kTuning ? now.peak : 0;
     if (between == Between::kKernel) {
       unseen_bytes = std::max(unseen_bytes, std::min(last.current + now.allocated - last.allocated, now.peak));
     }
-    peak_bytes = std::max({peak_bytes, now.current, unseen_bytes});
+    counters.add(/*serial=*/0, now.current - last.current, std::max(now.current, unseen_bytes) - last.current);
     last = now;
   }
 };
 
 struct Readings {
   std::mutex mutex;
-  std::vector<Reading*> all;
+  std::unordered_map<c10::Device, MeteredDevice> devices;  // those that have meters
+  int observing_meters = 0;
   at::CallbackHandle observer = at::INVALID_CALLBACK_HANDLE;  // while there are any
 };
 
@@ -77,15 +77,19 @@ Readings& readings() {
 struct RunningOperator final : at::ObserverContext {
   explicit RunningOperator(c10::Device device) : device(device) {}
 
+  /// `cudaMallocAsync` keeps no running total of what it has allocated, so there only what is still live shows.
+  [[nodiscard]] int64_t allocated_bytes(const AllocatorStat& now) const {
+    return std::max(now.allocated - before.allocated, now.current - before.current);
+  }
   [[nodiscard]] int64_t own_bytes(const AllocatorStat& now) const {
-    return std::max<int64_t>(now.allocated - allocated_before - nested_bytes, 0);
+    return std::max<int64_t>(allocated_bytes(now) - nested_bytes, 0);
   }
 
   c10::Device device;
   RunningOperator* caller = nullptr;
   size_t call = 0;
   int64_t expected_bytes = 0;
-  int64_t allocated_before = 0;
+  AllocatorStat before;
   int64_t nested_bytes = 0;
   bool tunes = false;
   bool is_repeated = false;
@@ -99,23 +103,18 @@ std::optional<AllocatorStat> read_allocator(c10::Device device) {
   Between between = innermost_operator == nullptr ? Between::kOperators : Between::kKernel;
   if (innermost_operator != nullptr && innermost_operator->tunes) between = Between::kTuning;
   const std::scoped_lock lock(readings().mutex);
-  std::optional<AllocatorStat> now;
-  for (Reading* reading : readings().all) {
-    if (reading->device != device) continue;
-    if (!now) now = allocated_on(device);
-    reading->update(*now, between);
-  }
-  return now;
+  const auto found = readings().devices.find(device);
+  if (found == readings().devices.end()) return std::nullopt;
+  found->second.update(allocated_on(device), between);
+  return found->second.last;
 }
 
 void ask_for_room(c10::Device device, int64_t bytes) {
-  c10::SmallVector<std::weak_ptr<PressureListener>, 2> listeners;
+  NestedCounters::Listeners listeners;
   {
     const std::scoped_lock lock(readings().mutex);
-    for (const Reading* reading : readings().all) {
-      const bool fits = reading->last.current - reading->start_bytes + bytes <= reading->threshold_bytes;
-      if (reading->device == device && !fits) listeners.push_back(reading->listener);
-    }
+    const auto found = readings().devices.find(device);
+    if (found != readings().devices.end()) found->second.counters.find_pressed(bytes, listeners);
   }
   for (const auto& listener : listeners) {
     if (const auto alive = listener.lock()) alive->on_pressure(bytes);
@@ -139,16 +138,18 @@ std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunction& f
   auto running = std::make_unique<RunningOperator>(*device);
   running->caller = innermost_operator;
   running->call = hash_of_call(function.name(), arguments);
-  running->allocated_before = now->allocated;
-  if (const auto bytes = remembered_allocation(running->call)) {
-    running->expected_bytes = *bytes;
-  } else {
+  running->before = *now;
+  const auto remembered = remembered_allocation(running->call);
+  if (!remembered || at::globalContext().benchmarkCuDNN()) {
     const auto name = function.operator_name();
     const auto op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
     if (!op) return nullptr;
-    running->expected_bytes = estimate_allocation(*op, arguments, device->type());
-    running->tunes = at::globalContext().benchmarkCuDNN() && rule_of(*op).may_be_tuned;
+    if (!remembered) running->expected_bytes = estimate_allocation(*op, arguments, device->type());
+    thread_local ska::flat_hash_set<size_t> tuned_calls;  // each thread tries out algorithms for itself
+    running->tunes =
+        at::globalContext().benchmarkCuDNN() && rule_of(*op).may_be_tuned && tuned_calls.insert(running->call).second;
   }
+  if (remembered) running->expected_bytes = *remembered;
 
   // Autocast, dispatch modes and our substitutes make the very call again. It is the inner one that allocates.
   for (RunningOperator* outer = running->caller; outer != nullptr; outer = outer->caller) {
@@ -160,7 +161,7 @@ std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunction& f
     for (const RunningOperator* outer = running->caller; outer != nullptr; outer = outer->caller) {
       bytes += std::max<int64_t>(outer->expected_bytes - outer->own_bytes(*now), 0);
     }
-    ask_for_room(*device, bytes > kUnsplitBytes ? bytes + kUnsplitBytes : bytes);
+    ask_for_room(*device, bytes + (bytes > kUnsplitBytes ? kUnsplitBytes : kEvictionBytes));
   }
   innermost_operator = running.get();
   return running;
@@ -173,48 +174,72 @@ void after_operator(const at::RecordFunction& /*function*/, at::ObserverContext*
   const auto now = read_allocator(running.device);
   if (!now) return;
   if (running.caller != nullptr && running.caller->device == running.device) {
-    running.caller->nested_bytes += now->allocated - running.allocated_before;
+    running.caller->nested_bytes += running.allocated_bytes(*now);
   }
   if (running.is_repeated || std::uncaught_exceptions() > running.exceptions) return;
-  remember_allocation(running.call, running.tunes ? running.expected_bytes : running.own_bytes(*now));
+  // Where workspaces don't show, the guess stands in for them.
+  const int64_t least_bytes = now->allocated == 0 ? running.expected_bytes : 0;
+  remember_allocation(running.call,
+                      running.tunes ? running.expected_bytes : std::max(running.own_bytes(*now), least_bytes));
 }
 
 class AcceleratorMeter final : public Meter {
  public:
-  explicit AcceleratorMeter(c10::Device device) : reading_{device, allocated_on(device)} {
-    const std::scoped_lock lock(readings().mutex);
-    readings().all.push_back(&reading_);
-    if (readings().all.size() > 1) return;
-    readings().observer = at::addGlobalCallback(at::RecordFunctionCallback(before_operator, after_operator)
-                                                    .needsInputs(true)
-                                                    .scopes({at::RecordScope::FUNCTION}));
+  explicit AcceleratorMeter(c10::Device device) : device_(device) {
+    read_allocator(device);
+    {
+      const std::scoped_lock lock(readings().mutex);
+      counters_ = &readings().devices.try_emplace(device, MeteredDevice{allocated_on(device)}).first->second.counters;
+      counters_->open(counter_, /*serial=*/0);
+    }
+    set_observing(true);
   }
 
   ~AcceleratorMeter() override {
+    set_observing(false);
     const std::scoped_lock lock(readings().mutex);
-    std::erase(readings().all, &reading_);
-    if (readings().all.empty()) at::removeCallback(readings().observer);
+    counters_->close(counter_);
+    if (counters_->empty()) readings().devices.erase(device_);
   }
 
   AcceleratorMeter(const AcceleratorMeter&) = delete;
   AcceleratorMeter& operator=(const AcceleratorMeter&) = delete;
 
-  int64_t live_bytes() override { return read_allocator(reading_.device)->current - reading_.start_bytes; }
+  int64_t live_bytes() override {
+    read_allocator(device_);
+    const std::scoped_lock lock(readings().mutex);
+    return counters_->live_bytes(counter_);
+  }
 
   int64_t take_peak_bytes() override {
-    read_allocator(reading_.device);
+    read_allocator(device_);
     const std::scoped_lock lock(readings().mutex);
-    return std::exchange(reading_.peak_bytes, reading_.last.current) - reading_.start_bytes;
+    return counters_->take_peak_bytes(counter_);
   }
 
   void call_above(int64_t threshold_bytes, std::weak_ptr<PressureListener> listener) override {
     const std::scoped_lock lock(readings().mutex);
-    reading_.threshold_bytes = threshold_bytes;
-    reading_.listener = std::move(listener);
+    counter_.listener = std::move(listener);
+    counters_->set_threshold(counter_, threshold_bytes);
+  }
+
+  void set_observing(bool observes) override {
+    if (std::exchange(observes_, observes) == observes) return;
+    const std::scoped_lock lock(readings().mutex);
+    if (observes && readings().observing_meters++ == 0) {
+      readings().observer = at::addGlobalCallback(at::RecordFunctionCallback(before_operator, after_operator)
+                                                      .needsInputs(true)
+                                                      .scopes({at::RecordScope::FUNCTION}));
+    } else if (!observes && --readings().observing_meters == 0) {
+      at::removeCallback(readings().observer);
+    }
   }
 
  private:
-  Reading reading_;
+  c10::Device device_;
+  NestedCounters* counters_;
+  NestedCounters::Counter counter_;
+  bool observes_ = false;
 };
 
 class BlindMeter final : public Meter {

@@ -12,6 +12,9 @@
 
 namespace slimgrad::detail {
 
+/// Left free on an accelerator, since evicting a tensor takes its checksum first, and that allocates.
+inline constexpr int64_t kEvictionBytes = int64_t{32} * 1024;
+
 /// Throws a clear error for a device whose allocator keeps no statistics.
 c10::DeviceAllocator& counting_allocator(c10::Device device);
 

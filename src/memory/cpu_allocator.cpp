@@ -1,7 +1,6 @@
 #include "memory/cpu_allocator.h"
 
 #include <c10/core/CPUAllocator.h>
-#include <c10/util/SmallVector.h>
 #include <c10/util/flat_hash_map.h>
 #include <pthread.h>
 #include <slimgrad/bytes.h>
@@ -13,6 +12,7 @@
 #include <mutex>
 #include <vector>
 
+#include "memory/nested_counters.h"
 #include "memory/page_pool.h"
 #include "memory/resident.h"
 #include "torch/threads.h"
@@ -39,18 +39,14 @@ struct Charge {
   bool is_for_all = false;
 };
 
-struct Account {
-  Charge since;
-  Meter::OtherThreads other_threads = Meter::OtherThreads::kCounted;
-  // Changed under the allocator's lock, and read without it several times an operator.
-  std::atomic<int64_t> live_bytes = 0;
-  std::atomic<int64_t> peak_bytes = 0;
-  int64_t threshold_bytes = std::numeric_limits<int64_t>::max();
-  std::weak_ptr<PressureListener> listener;
+/// The meters that one thread has started, with one setting for other threads.
+struct MeterGroup {
+  ThreadId thread;
+  Meter::OtherThreads other_threads;
+  NestedCounters counters;
 
   [[nodiscard]] bool pays(const Charge& charge) const {
-    if (charge.serial < since.serial) return false;
-    if (charge.thread != ThreadId::kNone) return charge.thread == since.thread;
+    if (charge.thread != ThreadId::kNone) return charge.thread == thread;
     return charge.is_for_all || other_threads == Meter::OtherThreads::kCounted;
   }
 };
@@ -90,17 +86,23 @@ class CountingAllocator final : public c10::Allocator {
 
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 
-  void open(Account& account) {
+  std::shared_ptr<MeterGroup> open(NestedCounters::Counter& counter, Meter::OtherThreads other_threads) {
+    const ThreadId thread = current_thread();
     const std::scoped_lock lock(mutex_);
-    account.since = {++serial_, current_thread()};
-    accounts_.push_back(&account);
+    auto found = std::ranges::find_if(
+        groups_, [&](const auto& group) { return group->thread == thread && group->other_threads == other_threads; });
+    if (found == groups_.end())
+      found = groups_.insert(found, std::make_shared<MeterGroup>(MeterGroup{thread, other_threads}));
+    (*found)->counters.open(counter, ++serial_);
     counting_ = true;
+    return *found;
   }
 
-  void close(Account& account) {
+  void close(const std::shared_ptr<MeterGroup>& group, NestedCounters::Counter& counter) {
     const std::scoped_lock lock(mutex_);
-    std::erase(accounts_, &account);
-    counting_ = !accounts_.empty();
+    group->counters.close(counter);
+    if (group->counters.empty()) std::erase(groups_, group);
+    counting_ = !groups_.empty();
   }
 
   std::mutex& mutex() { return mutex_; }
@@ -155,7 +157,7 @@ class CountingAllocator final : public c10::Allocator {
                      // gives up its copy of the idle pages, which would become real when the parent writes to them.
                      instance().is_forked_worker_ = true;
                      instance().pool_.trim(0);
-                     instance().accounts_.clear();
+                     instance().groups_.clear();
                      instance().counting_ = false;
                      instance().mutex_.unlock();
                    });
@@ -186,7 +188,7 @@ class CountingAllocator final : public c10::Allocator {
   [[nodiscard]] bool is_pooling() const { return leases_ > 0 && !is_forked_worker_; }
 
   [[nodiscard]] bool has_meter(ThreadId thread) const {
-    return std::ranges::any_of(accounts_, [&](const Account* account) { return account->since.thread == thread; });
+    return std::ranges::any_of(groups_, [&](const auto& group) { return group->thread == thread; });
   }
 
   /// See Note [Who pays].
@@ -204,14 +206,12 @@ class CountingAllocator final : public c10::Allocator {
     // Outside our lock: a thread's first call takes that of dlopen, under which a library may allocate a tensor.
     const Caller caller = current_caller();
     Charge charge;
-    c10::SmallVector<std::weak_ptr<PressureListener>, 2> pressed;
+    NestedCounters::Listeners pressed;
     {
       const std::scoped_lock lock(mutex_);
       charge = charge_for(caller);
-      for (const Account* account : accounts_) {
-        if (account->pays(charge) && bytes > account->threshold_bytes - account->live_bytes) {
-          pressed.push_back(account->listener);
-        }
+      for (const auto& group : groups_) {
+        if (group->pays(charge)) group->counters.find_pressed(bytes, pressed);
       }
     }
     for (const auto& listener : pressed) {
@@ -221,11 +221,8 @@ class CountingAllocator final : public c10::Allocator {
   }
 
   void add(const Charge& charge, int64_t bytes) {
-    for (Account* account : accounts_) {
-      if (!account->pays(charge)) continue;
-      const int64_t live_bytes = account->live_bytes + bytes;
-      account->live_bytes.store(live_bytes, std::memory_order_relaxed);
-      if (live_bytes > account->peak_bytes) account->peak_bytes.store(live_bytes, std::memory_order_relaxed);
+    for (const auto& group : groups_) {
+      if (group->pays(charge)) group->counters.add(charge.serial, bytes, bytes);
     }
   }
 
@@ -238,36 +235,37 @@ class CountingAllocator final : public c10::Allocator {
   size_t most_idle_bytes_ = std::numeric_limits<size_t>::max();
   int steps_since_trim_ = 0;
   uint64_t serial_ = 0;
-  std::vector<Account*> accounts_;
+  std::vector<std::shared_ptr<MeterGroup>> groups_;
   ska::flat_hash_map<void*, Block> blocks_;
 };
 
 class CpuMeter final : public Meter {
  public:
-  explicit CpuMeter(OtherThreads other_threads) : account_{.other_threads = other_threads} {
-    allocator_.open(account_);
-  }
-  ~CpuMeter() override { allocator_.close(account_); }
+  explicit CpuMeter(OtherThreads other_threads) : group_(allocator_.open(counter_, other_threads)) {}
+  ~CpuMeter() override { allocator_.close(group_, counter_); }
   CpuMeter(const CpuMeter&) = delete;
   CpuMeter& operator=(const CpuMeter&) = delete;
 
-  int64_t live_bytes() override { return account_.live_bytes; }
+  int64_t live_bytes() override {
+    const std::scoped_lock lock(allocator_.mutex());
+    return group_->counters.live_bytes(counter_);
+  }
 
   int64_t take_peak_bytes() override {
-    if (const int64_t peak_bytes = account_.peak_bytes; peak_bytes == account_.live_bytes) return peak_bytes;
     const std::scoped_lock lock(allocator_.mutex());
-    return account_.peak_bytes.exchange(account_.live_bytes);
+    return group_->counters.take_peak_bytes(counter_);
   }
 
   void call_above(int64_t threshold_bytes, std::weak_ptr<PressureListener> listener) override {
     const std::scoped_lock lock(allocator_.mutex());
-    account_.threshold_bytes = threshold_bytes;
-    account_.listener = std::move(listener);
+    counter_.listener = std::move(listener);
+    group_->counters.set_threshold(counter_, threshold_bytes);
   }
 
  private:
   CountingAllocator& allocator_ = CountingAllocator::instance();
-  Account account_;
+  NestedCounters::Counter counter_;
+  std::shared_ptr<MeterGroup> group_;
 };
 
 }  // namespace

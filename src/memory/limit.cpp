@@ -11,6 +11,7 @@
 #include "memory/accelerator_meter.h"
 #include "memory/cpu_allocator.h"
 #include "memory/proc_file.h"
+#include "torch/interpreter.h"
 
 namespace slimgrad::detail {
 namespace {
@@ -84,10 +85,18 @@ int64_t host_room(std::optional<int64_t> limit_bytes) {
 int64_t accelerator_room(c10::Device device, std::optional<int64_t> limit_bytes) {
   c10::DeviceAllocator& allocator = counting_allocator(device);
   const auto stats = allocator.getDeviceStats(device.index());
-  const auto all_bytes = [&] {
-    return static_cast<int64_t>(allocator.getMemoryInfo(device.index()).first) + stats.reserved_bytes[0].current;
-  };
-  return (limit_bytes ? *limit_bytes : all_bytes()) - stats.allocated_bytes[0].current;
+  const int64_t allocated_bytes = stats.allocated_bytes[0].current;
+  if (limit_bytes) return *limit_bytes - allocated_bytes;
+  const auto [free_bytes, total_bytes] = allocator.getMemoryInfo(device.index());
+  const Interpreter* const python = Interpreter::installed();
+  const double allowed_share = python != nullptr ? python->allowed_share_of(device) : 1;
+  const int64_t usable_bytes = std::min(static_cast<int64_t>(free_bytes) + stats.reserved_bytes[0].current,
+                                        static_cast<int64_t>(allowed_share * static_cast<double>(total_bytes)));
+  // The free part of a cached block that is partly in use can't be given back. The allocator uses it again for a tensor
+  // that fits, so only what small parts could add up to is left out.
+  constexpr int64_t kSmallPartBytes = 32_MiB;
+  return usable_bytes - allocated_bytes -
+         std::min(stats.inactive_split_bytes[0].current, stats.inactive_split[0].current * kSmallPartBytes);
 }
 
 int64_t room_on(c10::Device device, std::optional<int64_t> limit_bytes) {

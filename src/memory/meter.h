@@ -36,6 +36,10 @@ class Meter {
 
   /// Asks to be called before any allocation that would take the live bytes above `threshold_bytes`.
   virtual void call_above(int64_t threshold_bytes, std::weak_ptr<PressureListener> listener) = 0;
+
+  /// While it doesn't observe, an accelerator's meter costs operators nothing. Unless another one observes, it then
+  /// calls no listener, and knows only what it reads when it is asked. The CPU's always observes.
+  virtual void set_observing(bool /*observes*/) {}
 };
 
 }  // namespace slimgrad::detail

@@ -20,7 +20,8 @@ class OffloadedStorage {
 
   /// Whether `finish_sending` would return at once.
   [[nodiscard]] virtual bool is_sent() = 0;
-  /// Waits for the copy and releases the original. False if the copy failed: this object is then of no use.
+  /// Releases the original, after waiting for the copy or making its stream wait. False if the copy failed: this object
+  /// is then of no use.
   [[nodiscard]] virtual bool finish_sending() = 0;
 
   /// Once it is sent, any number of times. `into` has the original's size and device.

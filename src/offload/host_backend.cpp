@@ -2,7 +2,8 @@
 //
 // Note [One copy stream]
 // All copies of a device run on one stream, in order. So a pinned buffer may be lent again while a copy from it is
-// still queued. Device memory has no such order, and is held until the copy's event has passed or is waited for.
+// still queued. Device memory has no such order. It is held until the copy's event has passed, or until the stream
+// that would reuse it has been made to wait for that event. The host never waits.
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <slimgrad/bytes.h>
@@ -63,7 +64,7 @@ class StorageOnHost final : public OffloadedStorage {
   }
 
   void cancel_fetching() override {
-    if (on_device_) copied_.synchronize();
+    if (on_device_) copied_.block(*asked_on_);
     on_device_ = {};
   }
 

@@ -38,12 +38,17 @@ at::Tensor trial_results(c10::Device device) {
   return at::cat({indices.to(at::kFloat).flatten(), pooling.flatten(), norm.flatten(), convolution.flatten()}).cpu();
 }
 
+bool takes_log_softmax_by_rows(c10::Device device) {
+  const at::Tensor logits = at::arange(24 * 1031, at::device(device).dtype(at::kFloat)).sin().view({24, 1031});
+  return logits.slice(0, 8, 16).log_softmax(1).equal(logits.log_softmax(1).slice(0, 8, 16));
+}
+
 bool passes_trial(c10::Device device) {
   const auto backend = c10::computeDispatchKey(std::nullopt, at::kStrided, device);
   if (operator_named("aten::max_pool2d").hasKernelForDispatchKey(backend)) return false;
   const OwnOperatorsGuard own;
   try {
-    return trial_results(device).equal(trial_results(at::kCPU));
+    return trial_results(device).equal(trial_results(at::kCPU)) && takes_log_softmax_by_rows(device);
   } catch (const c10::Error&) {
     return false;
   }

@@ -6,6 +6,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/_log_softmax.h>
 #include <ATen/ops/_log_softmax_backward_data.h>
@@ -17,6 +18,7 @@
 
 #include <algorithm>
 
+#include "ops/backends.h"
 #include "ops/operations.h"
 #include "ops/operator.h"
 #include "torch/autograd_state.h"
@@ -26,11 +28,21 @@ namespace {
 
 constexpr int64_t kClassDim = 1;
 
+// CUDA's log-softmax sums in an order that depends on a row's address modulo this many bytes. In blocks that start at
+// multiples of eight rows, each row lies as it does in the whole.
+constexpr uintptr_t kRowAlignment = 16;
+constexpr int64_t kAlignedRows = 8;
+
 // Enough rows for every thread, few enough to stay in its cache, and a small part of the whole.
 int64_t rows_per_block(const at::Tensor& logits) {
   constexpr int64_t kBytesPerThread = int64_t{256} * 1024;
   const int64_t rows = logits.size(0);
   const int64_t row_bytes = logits.numel() / rows * logits.element_size();
+  if (!logits.is_cpu()) {
+    constexpr int64_t kBytesWorthALaunch = int64_t{128} * 1024 * 1024;
+    const int64_t wanted = std::min(rows / 8, kBytesWorthALaunch / row_bytes);
+    return std::min(rows, std::max(wanted / kAlignedRows * kAlignedRows, kAlignedRows));
+  }
   const int64_t cached = at::get_num_threads() * std::max<int64_t>(1, kBytesPerThread / row_bytes);
   return std::min(cached, std::max<int64_t>(1, rows / 8));
 }
@@ -72,10 +84,13 @@ std::tuple<at::Tensor, at::Tensor> cross_entropy_kernel(const at::Tensor& logits
   const KernelGuard guard;
   const at::Tensor picked = at::empty(classes.sizes(), logits.options());
   const at::Tensor sums = with_sums ? at::empty(classes.sizes(), logits.options()) : at::empty({0}, logits.options());
-  const int64_t rows = with_sums ? rows_per_summed_block(logits) : rows_per_block(logits);
-  const at::Tensor log_probs = empty_block(logits, rows);
-  for (int64_t next = 0; next < logits.size(0); next += rows) {
-    const int64_t first = std::min(next, logits.size(0) - rows);  // the last block overlaps the one before
+  const int64_t most_rows = with_sums ? rows_per_summed_block(logits) : rows_per_block(logits);
+  const at::Tensor log_probs_buffer = empty_block(logits, most_rows);
+  for (int64_t next = 0; next < logits.size(0); next += most_rows) {
+    // A sum's order depends on the rows, so there the last block overlaps the one before.
+    const int64_t first = with_sums ? std::min(next, logits.size(0) - most_rows) : next;
+    const int64_t rows = std::min(most_rows, logits.size(0) - first);
+    const at::Tensor log_probs = log_probs_buffer.narrow(0, 0, rows);
     const auto block = [&](const at::Tensor& x) { return x.narrow(0, first, rows); };
     write_log_softmax(log_probs, block(logits), rows_per_block(logits));
     at::Tensor picked_block = block(picked);
@@ -98,7 +113,7 @@ class CrossEntropyBackward final : public BackwardNode {
   enum Output { kPicked, kSums, kLogProbs };
 
   variable_list backward(const variable_list& grads) override {
-    const bool fast = !derived_.defined() && allows_fast_backward(grads[kPicked]) && grads[kPicked].is_cpu() &&
+    const bool fast = !derived_.defined() && allows_fast_backward(grads[kPicked]) &&
                       (!grads[kSums].defined() || allows_fast_backward(grads[kSums]));
     return {fast ? backward_by_blocks(grads) : backward_at_once(grads)};
   }
@@ -113,7 +128,10 @@ class CrossEntropyBackward final : public BackwardNode {
     const KernelGuard guard;
     // Memory that PyTorch doesn't own, or has lent to NumPy, isn't resizable.
     const bool is_ours = logits.storage().use_count() == 1 && logits.storage().resizable();
-    const at::Tensor result = is_ours && logits.is_contiguous() ? logits : at::empty(logits.sizes(), logits.options());
+    const bool is_aligned =
+        logits.is_cpu() || reinterpret_cast<uintptr_t>(logits.const_data_ptr()) % kRowAlignment == 0;
+    const at::Tensor result =
+        is_ours && is_aligned && logits.is_contiguous() ? logits : at::empty(logits.sizes(), logits.options());
     const int64_t most_rows = rows_per_block(logits);
     const at::Tensor log_probs_buffer = empty_block(logits, most_rows);
     const at::Tensor grad_buffer = empty_block(logits, most_rows).zero_();
@@ -195,8 +213,10 @@ bool has_class_indices(const LossCall& call) {
   at::DimVector sizes(call.logits.sizes());
   sizes.erase(sizes.begin() + kClassDim);
   const at::Tensor& target = call.target;
-  if (target.scalar_type() != at::kLong || !target.is_cpu() || target.layout() != at::kStrided) return false;
+  if (target.scalar_type() != at::kLong || target.device() != call.logits.device() || target.layout() != at::kStrided)
+    return false;
   if (target.is_nested() || at::isTensorSubclassLike(target) || !target.sizes().equals(sizes)) return false;
+  if (!target.is_cpu()) return true;  // the host would have to wait, and `gather` checks them on the device
 
   const KernelGuard guard;
   const at::Tensor dense = target.contiguous();
@@ -218,11 +238,20 @@ bool has_plain_class_weights(const LossCall& call) {
 #endif
 }
 
-// What we decline, PyTorch computes or refuses in its own words. An accelerator's log-softmax rounds differently with
-// the alignment of a row, so there a block might not repeat the whole's bits.
+// An accelerator's sums over the classes depend on the number of rows, it fuses a class weight's product with the sum,
+// and its autocast may take the log-softmax in another type.
+bool suits_accelerator(const LossCall& call) {
+  const at::Tensor& logits = call.logits;
+  const bool may_be_cast = logits.element_size() < 4 && at::autocast::is_autocast_enabled(logits.device().type());
+  return logits.dim() == 2 && logits.is_contiguous() && call.smoothing == 0 && !call.weight.defined() && !may_be_cast &&
+         has_usual_kernels(logits.device());
+}
+
+// What we decline, PyTorch computes or refuses in its own words.
 bool can_take_by_blocks(const LossCall& call) {
   const at::Tensor& logits = call.logits;
-  if (!is_ordinary_and_trained(logits) || !logits.is_cpu() || logits.dim() < 2 || logits.numel() == 0) return false;
+  if (!is_ordinary_and_trained(logits) || logits.dim() < 2 || logits.numel() == 0) return false;
+  if (!logits.is_cpu() && !suits_accelerator(call)) return false;
   if (call.reduction < 0 || call.reduction >= at::Reduction::END) return false;
   if (!(call.smoothing >= 0 && call.smoothing <= 1)) return false;
   return (!call.weight.defined() || has_plain_class_weights(call)) && has_class_indices(call);
@@ -281,8 +310,8 @@ bool substitute_large_cross_entropy(torch::jit::Stack& stack) {
   const at::Tensor& logits = torch::jit::peek(stack, 0, 6).toTensor();
   if (!is_ordinary(logits) || logits.dim() < 2) return false;
   const bool holds_little_else = logits.storage().nbytes() <= logits.nbytes() + logits.nbytes() / 4;
-  return logits.size(0) >= kLeastRows && logits.size(kClassDim) >= kLeastClasses && holds_little_else &&
-         substitute_cross_entropy(stack);
+  return logits.size(0) >= kLeastRows * (logits.is_cpu() ? 1 : kAlignedRows) &&
+         logits.size(kClassDim) >= kLeastClasses && holds_little_else && substitute_cross_entropy(stack);
 }
 
 }  // namespace slimgrad::detail

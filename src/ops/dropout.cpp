@@ -2,10 +2,8 @@
 //
 // PyTorch's dropout multiplies by a tensor of noise. Ours is two operators, so that a tape can keep the bits and replay
 // only the cheap one: `dropout_mask` draws, and `apply_mask` multiplies. On accelerators PyTorch draws other numbers,
-// in a fused kernel; `native_dropout` runs that kernel and packs its mask.
+// in a fused kernel: see fused_dropout.cpp.
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/native_dropout.h>
-#include <ATen/ops/native_dropout_backward.h>
 #include <ATen/ops/ones.h>
 #include <torch/library.h>
 
@@ -87,53 +85,6 @@ at::Tensor& apply_mask_in_place_autograd(at::Tensor& self, const at::Tensor& mas
   return self;
 }
 
-std::tuple<at::Tensor, at::Tensor> fused_dropout(const at::Tensor& self, double p) {
-  const KernelGuard guard;
-  return at::native_dropout(self, p, /*train=*/true);
-}
-
-class FusedDropoutBackward final : public BackwardNode {
- public:
-  explicit FusedDropoutBackward(double p) : scale_(1 / (1 - p)) {}
-  std::string name() const override { return "SlimNativeDropoutBackward"; }
-
-  void save_mask(const at::Tensor& mask) {
-    mask_ = Geometry::dense(mask);
-    save([&] {
-      const KernelGuard guard;
-      return pack_positive(mask);
-    }());
-  }
-
- private:
-  variable_list backward(const variable_list& grads) override {
-    const at::Tensor& grad = grads[0];
-    const at::Tensor bits = saved(0);
-    if (allows_fast_backward(grad)) {
-      if (at::Tensor result = dropout_backward_cuda(grad, bits, mask_, scale_); result.defined()) return {result};
-    }
-    const at::Tensor mask = unpack_bits(bits, mask_);
-    if (at::GradMode::is_enabled()) return {grad * (mask.type_as(grad) * scale_)};
-    return {at::native_dropout_backward(grad, mask, scale_)};
-  }
-
-  Geometry mask_;
-  double scale_;
-};
-
-std::tuple<at::Tensor, at::Tensor> fused_dropout_autograd(const at::Tensor& self, double p) {
-  const auto node = make_backward<FusedDropoutBackward>({self}, p);
-  const auto [result, mask] = fused_dropout(self, p);
-  if (node) node->save_mask(mask);
-  set_backward(result, node);
-  return {result, mask};
-}
-
-// For other probabilities PyTorch draws nothing and keeps next to nothing.
-bool draws_a_mask(const at::Tensor& input, double p) {
-  return p > 0 && p < 1 && is_ordinary_and_trained(input) && input.numel() > 0;
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(slimgrad, library) {
@@ -145,8 +96,11 @@ TORCH_LIBRARY_FRAGMENT(slimgrad, library) {
   define_operator(library, "apply_mask(Tensor self, Tensor mask, float p) -> Tensor", apply_mask, apply_mask_autograd);
   define_operator(library, "apply_mask_(Tensor(a!) self, Tensor mask, float p) -> Tensor(a!)", apply_mask_in_place,
                   apply_mask_in_place_autograd);
-  define_operator(library, "native_dropout(Tensor self, float p) -> (Tensor, Tensor)", fused_dropout,
-                  fused_dropout_autograd, {at::Tag::nondeterministic_seeded});
+}
+
+// For other probabilities PyTorch draws nothing and keeps next to nothing.
+bool draws_a_mask(const at::Tensor& input, double p) {
+  return p > 0 && p < 1 && is_ordinary_and_trained(input) && input.numel() > 0;
 }
 
 bool substitute_dropout(torch::jit::Stack& stack, bool in_place) {
@@ -163,16 +117,6 @@ bool substitute_dropout(torch::jit::Stack& stack, bool in_place) {
   const auto mask = call_operator(draw, at::IntArrayRef(noise.sizes), at::IntArrayRef(noise.strides), p, noise.dtype(),
                                   input.device(), std::nullopt);
   return replace_arguments(stack, 3, call_operator(in_place ? apply_in_place : apply, input, mask[0], p)[0]);
-}
-
-bool substitute_native_dropout(torch::jit::Stack& stack) {
-  const auto arguments = torch::jit::last(stack, 3);
-  const bool training = arguments[2].isBool() && arguments[2].toBool();
-  if (!training || !draws_a_mask(arguments[0].toTensor(), arguments[1].toDouble())) return false;
-  static const auto fused = operator_named("slimgrad::native_dropout");
-  stack.pop_back();
-  fused.callBoxed(stack);
-  return true;
 }
 
 }  // namespace slimgrad::detail

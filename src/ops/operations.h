@@ -19,6 +19,12 @@ bool substitute_native_dropout(torch::jit::Stack& stack);
 bool substitute_max_pool(torch::jit::Stack& stack, size_t dims, bool with_indices);
 bool substitute_cross_entropy(torch::jit::Stack& stack);
 
+/// Whether dropout has anything to save.
+bool draws_a_mask(const at::Tensor& input, double p);
+
+/// Whether `slimgrad::apply_fused_mask` computes, from these arguments alone, the bits of PyTorch's fused dropout.
+bool can_recompute_fused_dropout(const at::Tensor& self, at::IntArrayRef mask_strides, double p);
+
 /// Declines the shapes for which keeping the logits could raise the peak.
 bool substitute_large_cross_entropy(torch::jit::Stack& stack);
 

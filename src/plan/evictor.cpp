@@ -222,13 +222,24 @@ void Evictor::evict_for(int64_t incoming_bytes) {
 }
 
 // Where plain PyTorch would fit the budget nothing should be recomputed, so the values that it wouldn't hold go first.
+// One that can't be recomputed stays, since all that was computed from it could never be evicted afterwards.
 void Evictor::evict_unsaved_checkpoints(int64_t down_to_bytes) {
   if (live_bytes() - liveness_.unsaved_bytes() > down_to_bytes) return;
   while (!unsaved_checkpoints_.empty() && live_bytes() > down_to_bytes) {
     const ValueId value = unsaved_checkpoints_.front();
     unsaved_checkpoints_.pop_front();
-    if (liveness_[value].held && !liveness_[value].wanted() && may_evict(value)) evict(value);
+    const Liveness::ValueState& state = liveness_[value];
+    if (state.held && !state.wanted() && liveness_.is_recomputable(value) && may_evict(value)) evict(value);
   }
+}
+
+void Evictor::evict_unsaved() {
+  for (ValueId value = 0; value < liveness_.value_count(); ++value) {
+    const Liveness::ValueState& state = liveness_[value];
+    if (!state.held || state.saves > 0 || !may_evict(value)) continue;
+    if (!state.wanted() || liveness_.eviction_cost(value)) evict(value);
+  }
+  review_changed();
 }
 
 void Evictor::evict_cheap_values() {
@@ -273,8 +284,9 @@ bool Evictor::try_evict(ValueId value) {
 }
 
 bool Evictor::can_afford(double seconds) const {
+  const double most_replays = retains_graph_ || target_.is_stated ? kMostReplaysWithinBudget : kMostReplays;
   return !settings().limits_replays ||
-         replayed_seconds_ + liveness_.pending_seconds() + seconds <= kMostReplays * forward_seconds_;
+         replayed_seconds_ + liveness_.pending_seconds() + seconds <= most_replays * forward_seconds_;
 }
 
 bool Evictor::try_transfer(ValueId value, double seconds) {
@@ -297,8 +309,8 @@ void Evictor::evict(ValueId value) {
 }
 
 bool Evictor::is_thrashing() const {
-  return settings().limits_replays &&
-         replayed_seconds_ + liveness_.pending_seconds() > kAcceptedReplays * forward_seconds_;
+  return settings().limits_replays && replayed_seconds_ + liveness_.pending_seconds() >
+                                          (target_.is_stated ? kAcceptedReplays : kChosenReplays) * forward_seconds_;
 }
 
 }  // namespace slimgrad::detail::plan

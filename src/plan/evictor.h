@@ -21,6 +21,8 @@ struct MemoryTarget {
   /// Whether live memory is computed from the trace's baselines instead of measured by the executor. Backward then
   /// repeats its forecast's decisions exactly, however wrong the baselines are.
   bool by_baselines = false;
+  /// Whether it is the program's budget, for which more replays are allowed than for a level that we choose.
+  bool is_stated = false;
 };
 
 /// Its calls mean the same as Scheduler's, except that values and operators are in the trace already. A Policy makes
@@ -43,20 +45,23 @@ class Evictor {
   void discard(ValueId value);
   void forget_discarded();
   bool make_room(int64_t incoming_bytes);
+  void evict_unsaved();
 
   void begin_backward(MemoryTarget target);
   /// Starts a new count of replays. `fetch` calls it when it sees that another backward has begun.
   void begin_pass();
   void fetch(ValueId value, OpId by);
+  void end_node();
   void on_autograd_release(ValueId value, OpId by);
 
   [[nodiscard]] const Liveness& liveness() const { return liveness_; }
   [[nodiscard]] const Goal& goal() const { return goal_; }
   [[nodiscard]] const Policy::Settings& settings() const { return policy_->settings(); }
+  [[nodiscard]] bool has_evicted() const { return has_evicted_; }
   [[nodiscard]] bool has_fetched(OpId op) const { return fetched_in_pass_[op] > 0; }
   /// Forward's peak so far, computed from the baselines.
   [[nodiscard]] int64_t forward_peak_bytes() const { return forward_peak_bytes_; }
-  /// Whether this backward's replays, done and pending, take longer than an accepted budget may cost.
+  /// Whether this backward's replays, done and pending, take longer than its target may cost.
   [[nodiscard]] bool is_thrashing() const;
   /// The operators walked over and the values reviewed so far.
   [[nodiscard]] int64_t work() const { return liveness_.walked_ops() + reviews_; }
@@ -94,6 +99,7 @@ class Evictor {
 
   // Bringing values back.
   void begin_node(OpId by);
+  void unlock_fetched(size_t count, OpId next);
   void evict_passed_checkpoints(OpId op);
   void load(ValueId value);
   void recompute(ValueId value);
@@ -103,10 +109,15 @@ class Evictor {
   void lock(ValueId value) { ++states_[value].locks; }
   void unlock(ValueId value);
 
-  // Bounds on one backward's replays, as multiples of forward's time. A budget is accepted if its forecast stays within
-  // the first. Evictions stop at the second, which leaves a margin for errors in the forecast.
-  static constexpr double kAcceptedReplays = 3;
+  // Bounds on one backward's replays, as multiples of forward's time. In each pair, a forecast must keep to the first,
+  // and evictions stop at the second, which leaves a margin for errors in the forecast.
+  // For "min", plans, and the advice in an error:
+  static constexpr double kChosenReplays = 3;
   static constexpr double kMostReplays = 4;
+  // For a budget that the program has stated. Greedy choices vary, and mustn't get one refused that "min" reaches or
+  // that an error has advised. The second is also for a retained graph, whose later backwards no forecast foresees.
+  static constexpr double kAcceptedReplays = 5;
+  static constexpr double kMostReplaysWithinBudget = 8;
 
   Liveness liveness_;
   Executor* executor_;
@@ -141,6 +152,7 @@ class Evictor {
 
   // A pass is one call of backward. They are numbered from 1.
   int32_t pass_ = 0;
+  bool retains_graph_ = false;  ///< Whether a node has run and kept what it saved.
   OpId ops_when_pass_began_ = 0;
   std::vector<int32_t> fetched_in_pass_;  ///< By operator: the last pass in which it fetched, or 0.
   double replayed_seconds_ = 0;           ///< In this pass, including the transfers that it has decided on.

@@ -81,16 +81,26 @@ void Evictor::begin_node(OpId by) {
     lock(value);
     fetched_.push_back(value);
   });
-  for (size_t i = 0; i < left_over; ++i) {
+  unlock_fetched(left_over, by);
+}
+
+void Evictor::end_node() {
+  unlock_fetched(fetched_.size(), fetcher_ - 1);
+}
+
+// Values are still locked after their node has run only if the graph is retained.
+void Evictor::unlock_fetched(size_t count, OpId next) {
+  retains_graph_ = retains_graph_ || count > 0;
+  for (size_t i = 0; i < count; ++i) {
     const ValueId value = fetched_[i];
     --states_[value].locks;
-    if (liveness_.next_saver(value, by) == kNone) {
+    if (liveness_.next_saver(value, next) == kNone) {
       review_released(value);
     } else {
       review(value);
     }
   }
-  fetched_.erase(fetched_.begin(), fetched_.begin() + static_cast<std::ptrdiff_t>(left_over));
+  fetched_.erase(fetched_.begin(), fetched_.begin() + static_cast<std::ptrdiff_t>(count));
   review_changed();
 }
 

@@ -82,6 +82,14 @@ class Planner {
       if (roomy.peak_bytes <= goal_.budget_bytes) return greedy_plan(goal_);
     }
     std::optional<Plan> best = try_greedy(goal_.budget_bytes);
+    if (best && best->replay_seconds == 0) {  // then checkpoints would only raise the peak above plain PyTorch's
+      std::vector<Treatment> as_plain(trace_->values.size(), Treatment::kHold);
+      for (size_t id = 0; id < as_plain.size(); ++id) {
+        const Value& value = trace_->values[id];
+        if (value.saved_by.empty() && value.producer != kNone) as_plain[id] = Treatment::kEvict;
+      }
+      if (consider(best, std::move(as_plain), goal_.budget_bytes)) return std::move(*best);
+    }
     refine(best, goal_.budget_bytes);
     if (best) return std::move(*best);
 
@@ -254,6 +262,29 @@ Plan make_plan(const Trace& trace, const Goal& goal) {
   }
   best.work = work;
   return best;
+}
+
+int64_t peak_without_evictions(const Trace& trace, bool retains_graph) {
+  // What joins the held bytes at each operator: in forward once it is released, and in backward from its first saver
+  // on.
+  std::vector<int64_t> forward_bytes(trace.ops.size() + 1);
+  std::vector<int64_t> backward_bytes(trace.ops.size());
+  for (const Value& value : trace.values) {
+    if (value.saved_by.empty() || value.released == kNever) continue;
+    forward_bytes[value.released] += value.bytes;
+    backward_bytes[retains_graph ? 0 : std::ranges::min(value.saved_by)] += value.bytes;
+  }
+  int64_t peak_bytes = 0;
+  int64_t held_in_forward = 0;
+  int64_t held_in_backward = 0;
+  for (size_t op = 0; op < trace.ops.size(); ++op) {
+    const Baseline& baseline = trace.ops[op].baseline;
+    held_in_forward += forward_bytes[op];
+    held_in_backward += backward_bytes[op];
+    peak_bytes = std::max({peak_bytes, baseline.forward_bytes + held_in_forward,
+                           std::max(baseline.waiting_bytes, baseline.backward_bytes) + held_in_backward});
+  }
+  return peak_bytes;
 }
 
 int64_t least_first_budget(const Trace& trace, const Goal& goal) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "plan/evictor.h"
+#include "plan/planner.h"
 #include "plan/simulator.h"
 
 namespace slimgrad::detail::plan {
@@ -109,12 +110,21 @@ bool Scheduler::make_room(int64_t incoming_bytes) {
   return state_->evictor.make_room(incoming_bytes);
 }
 
+void Scheduler::evict_unsaved() {
+  state_->evictor.evict_unsaved();
+}
+
 void Scheduler::begin_backward() {
   State& state = *state_;
   state.in_backward = true;
   // With create_graph=True this is called again for every node, since each one appends operators.
   if (state.now() > state.ops_when_target_chosen + share_of(state.ops_when_target_chosen, kGrowthBetweenForecasts)) {
     state.forecast_work += state.now();
+    const Goal& goal = state.evictor.goal();
+    if (goal.kind == Goal::Kind::kBudget && !state.evictor.has_evicted() &&
+        peak_without_evictions(state.trace, /*retains_graph=*/true) <= goal.budget_bytes / 2) {
+      state.evictor.evict_unsaved();  // no replay will want these, and plain PyTorch doesn't hold them
+    }
     state.target = choose_backward_target(state.evictor);
     state.ops_when_target_chosen = state.now();
   }
@@ -124,6 +134,10 @@ void Scheduler::begin_backward() {
 void Scheduler::fetch(ValueId value, OpId by) {
   state_->in_backward = true;
   state_->evictor.fetch(value, by);
+}
+
+void Scheduler::end_node() {
+  state_->evictor.end_node();
 }
 
 void Scheduler::on_autograd_release(ValueId value, OpId by) {
@@ -155,6 +169,10 @@ bool Scheduler::is_awaited(ValueId value) const {
 
 int64_t Scheduler::held_bytes() const {
   return state_->evictor.liveness().held_bytes();
+}
+
+int64_t Scheduler::missing_bytes() const {
+  return state_->evictor.liveness().missing_bytes();
 }
 
 bool Scheduler::backward_fits() const {

@@ -110,6 +110,9 @@ class Scheduler {
   /// Once the step has been over its budget, it keeps to the level that it reached, since less wouldn't lower the peak.
   bool make_room(int64_t incoming_bytes);
 
+  /// Evicts the values that are held only to shorten replays, however long those get.
+  void evict_unsaved();
+
   // Backward.
 
   /// Called when backward starts, with every `Op::baseline` filled in.
@@ -118,6 +121,9 @@ class Scheduler {
   /// Makes a value that `by` saved held, replaying what it takes, and leaves room for the backward of `by`. The value
   /// isn't evicted until autograd releases it for `by`, or another operator fetches.
   void fetch(ValueId value, OpId by);
+
+  /// The node that fetched last has run, although autograd may keep what it saved.
+  void end_node();
 
   /// Undoes one `save`: the node of `by` has run, or its graph was freed.
   void on_autograd_release(ValueId value, OpId by);
@@ -136,6 +142,8 @@ class Scheduler {
 
   /// The bytes of the released values that are held.
   [[nodiscard]] int64_t held_bytes() const;
+  /// The bytes of the saved values that aren't.
+  [[nodiscard]] int64_t missing_bytes() const;
 
   /// Whether backward, from the present state and by the baselines, stays within the budget without thrashing.
   /// It takes time linear in the whole trace.

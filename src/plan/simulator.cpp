@@ -211,14 +211,17 @@ bool backward_stays_within(const Evictor& evictor, int64_t bytes) {
     if (std::all_of(liveness.trace().ops.begin(), liveness.trace().ops.begin() + liveness.op_count(), has_room))
       return true;
   }
-  return forecast_backward(evictor, {bytes}).fits(bytes);
+  return forecast_backward(evictor, {.bytes = bytes, .is_stated = evictor.settings().budget_bytes.has_value()})
+      .fits(bytes);
 }
 
 MemoryTarget choose_backward_target(const Evictor& evictor) {
   const Policy::Settings& settings = evictor.settings();
   if (!settings.evicts_on_demand || evictor.liveness().op_count() == 0) return {};
   const int64_t requested_bytes = settings.target_bytes;
-  if (requested_bytes != kUnlimited && backward_stays_within(evictor, requested_bytes)) return {requested_bytes};
+  if (requested_bytes != kUnlimited && backward_stays_within(evictor, requested_bytes)) {
+    return {.bytes = requested_bytes, .is_stated = settings.budget_bytes.has_value()};
+  }
 
   // Without a budget the level itself comes from the baselines, so backward has to count memory by them too.
   const bool by_baselines = !settings.budget_bytes;

@@ -2,13 +2,20 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
+#include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <cmath>
+#include <mutex>
+#include <span>
+#include <unordered_map>
 
+#include "kernels/cuda/devices.h"
 #include "torch/kernel_state.h"
 #include "torch/parallel.h"
 #include "torch/stack.h"
@@ -37,9 +44,7 @@ uint64_t host_checksum(std::string_view bytes) {
 
 // The bytes are a square matrix of 64-bit words, whose row and column sums are mixed with their positions. Unlike a
 // hash made of elementwise operators, that takes no temporary of the tensor's size.
-at::Tensor device_checksum(const c10::Storage& storage, int64_t begin_byte, int64_t bytes) {
-  const OwnOperatorsGuard own;
-  const c10::NoGradGuard no_grad;
+at::Tensor checksum_by_operators(const c10::Storage& storage, int64_t begin_byte, int64_t bytes) {
   const at::Tensor all_bytes = flat_view(storage, at::kByte);
   const int64_t end_byte = begin_byte + bytes;
   const int64_t first_word = (begin_byte + 7) / 8;
@@ -52,10 +57,34 @@ at::Tensor device_checksum(const c10::Storage& storage, int64_t begin_byte, int6
   at::Tensor sums = at::cat({matrix.sum(0), matrix.sum(1), words.slice(0, square),
                              all_bytes.slice(0, begin_byte, head_end).to(at::kLong),
                              all_bytes.slice(0, head_end + 8 * count, end_byte).to(at::kLong)});
-  constexpr auto kOddMultiplier = static_cast<int64_t>(0x9e3779b97f4a7c15);
+  constexpr auto kOddMultiplier = static_cast<int64_t>(cuda::kOddMultiplier);
   sums.add_(at::arange(sums.numel(), sums.options()), kOddMultiplier);
   for (int round = 0; round < 2; ++round) sums.bitwise_xor_(sums.bitwise_right_shift(32)).mul_(kOddMultiplier);
   return sums.sum();
+}
+
+// The two ways give different numbers, so a device keeps to the one that it began with.
+cuda::CheckedKernels* hash_kernels_of(c10::Device device) {
+  static std::mutex mutex;
+  static auto* const chosen = new std::unordered_map<c10::Device, cuda::CheckedKernels*>;
+  {
+    const std::scoped_lock lock(mutex);
+    if (const auto found = chosen->find(device); found != chosen->end()) return found->second;
+  }
+  cuda::CheckedKernels* const kernels = cuda::kernels_for(device, at::kByte);
+  const std::scoped_lock lock(mutex);
+  return chosen->try_emplace(device, kernels).first->second;
+}
+
+at::Tensor device_checksum(const c10::Storage& storage, int64_t begin_byte, int64_t bytes) {
+  const OwnOperatorsGuard own;
+  const c10::NoGradGuard no_grad;
+  cuda::CheckedKernels* const kernels = hash_kernels_of(storage.device());
+  if (kernels == nullptr) return checksum_by_operators(storage, begin_byte, bytes);
+  at::Tensor sum = at::zeros({}, at::device(storage.device()).dtype(at::kLong));
+  TORCH_CHECK(kernels->run(cuda::Operation::kHash, flat_view(storage, at::kByte).narrow(0, begin_byte, bytes), {}, sum),
+              "slimgrad: the kernel that takes checksums could not be launched on ", storage.device(), ".");
+  return sum;
 }
 
 }  // namespace
@@ -93,6 +122,34 @@ bool Checksum::operator==(const Checksum& other) const {
   }
   const OwnOperatorsGuard own;
   return on_device_.equal(other.on_device_);
+}
+
+void DeviceComparisons::add(const Checksum& expected, const Checksum& found, int32_t id) {
+  constexpr size_t kMostWaitingPairs = 64;  // each number takes a block of the device's allocator
+  expected_.push_back(expected.on_device_);
+  found_.push_back(found.on_device_);
+  ids_.push_back(id);
+  if (found_.size() >= kMostWaitingPairs) compare_waiting();
+}
+
+void DeviceComparisons::compare_waiting() {
+  if (found_.empty()) return;
+  const OwnOperatorsGuard own;
+  const at::DisableRecordFunctionGuard unobserved;
+  differences_.push_back(at::stack(expected_).ne(at::stack(found_)));
+  expected_.clear();
+  found_.clear();
+}
+
+std::optional<int32_t> DeviceComparisons::take_first_difference() {
+  if (ids_.empty()) return std::nullopt;
+  compare_waiting();
+  const OwnOperatorsGuard own;
+  const std::vector<int32_t> ids = std::exchange(ids_, {});
+  const at::Tensor differs = at::cat(std::exchange(differences_, {})).cpu();
+  const std::span flags(differs.const_data_ptr<bool>(), ids.size());
+  const auto first = std::ranges::find(flags, true);
+  return first == flags.end() ? std::nullopt : std::optional(ids[first - flags.begin()]);
 }
 
 void zero_uninitialised(c10::ArrayRef<c10::IValue> results) {

@@ -5,7 +5,9 @@
 #include <ATen/core/ivalue.h>
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
+#include <vector>
 
 namespace slimgrad::detail {
 
@@ -35,8 +37,27 @@ class Checksum {
   bool operator==(const Checksum& other) const;
 
  private:
+  friend class DeviceComparisons;
+
   uint64_t on_host_ = 0;
   at::Tensor on_device_;
+};
+
+/// Pairs of checksums on one device. They are compared many at a time, and the host waits only for the verdict.
+class DeviceComparisons {
+ public:
+  void add(const Checksum& expected, const Checksum& found, int32_t id);
+
+  /// The id of the first pair that differed since the last call.
+  std::optional<int32_t> take_first_difference();
+
+ private:
+  void compare_waiting();
+
+  std::vector<at::Tensor> expected_;
+  std::vector<at::Tensor> found_;
+  std::vector<at::Tensor> differences_;
+  std::vector<int32_t> ids_;
 };
 
 /// Fills the results of `torch.empty` or the like with zeros, so that the parts which a kernel never writes have the

@@ -2,6 +2,9 @@
 
 #include <ATen/Context.h>
 
+#include <array>
+#include <atomic>
+
 #include "replay/checksum.h"
 #include "torch/kernel_state.h"
 
@@ -10,9 +13,21 @@ namespace {
 
 // Setting the state of a CUDA generator also makes cuDNN's RNN dropout take a new seed, which plain PyTorch wouldn't.
 // The generator that `graphsafe_get_state` gives shares the seed and the offset, and not that flag.
+at::Generator without_rnn_flag(const at::Generator& generator) {
+  static std::array<std::atomic<bool>, c10::COMPILE_TIME_MAX_DEVICE_TYPES> lacks_it;
+  std::atomic<bool>& is_unsupported = lacks_it[static_cast<size_t>(generator.device().type())];
+  if (generator.device().is_cpu() || is_unsupported) return generator;
+  try {
+    return generator.graphsafe_get_state();
+  } catch (const c10::NotImplementedError&) {
+    is_unsupported = true;
+    return generator;
+  }
+}
+
 void copy_generator_state(at::Generator& to, const at::Generator& from) {
   const OwnOperatorsGuard own;
-  (to.device().is_cuda() ? to.graphsafe_get_state() : to).set_state(from.get_state());
+  without_rnn_flag(to).set_state(from.get_state());
 }
 
 }  // namespace

@@ -1,6 +1,4 @@
 // Convolutions, pooling, padding and resampling.
-#include <ATen/Context.h>
-
 #include "rules/saved_checks.h"
 #include "rules/tables.h"
 
@@ -14,11 +12,6 @@ Need need_of_convolution(Arguments arguments, const at::Tensor& saved) {
   if (is_that_tensor(input, saved) && !is_differentiated(weight)) return Need::kShape;
   if (is_that_tensor(weight, saved) && !is_differentiated(input)) return Need::kShape;
   return Need::kValues;
-}
-
-std::string_view unless_benchmarked(Arguments /*arguments*/, c10::Device device) {
-  if (device.is_cpu() || !at::globalContext().benchmarkCuDNN()) return {};
-  return "with cudnn.benchmark, backward's thread may choose another algorithm";
 }
 
 void check_pooled_input(Arguments arguments, const at::Tensor& result) {
@@ -44,17 +37,12 @@ std::span<const OpRow> convolution_rows() {
       {"convolution",
        {.repeats_on = kAll,
         .work = Work::kConvolution,
-        .why_not_repeatable = unless_benchmarked,
         .weight = 1,
         .need = need_of_convolution,
         .explicit_substitute = substitute_convolution,
         .result_size = ResultSize::kConvolved}},
       {"slimgrad::convolution",
-       {.repeats_on = kAll,
-        .work = Work::kConvolution,
-        .why_not_repeatable = unless_benchmarked,
-        .weight = 1,
-        .result_size = ResultSize::kConvolved}},
+       {.repeats_on = kAll, .work = Work::kConvolution, .weight = 1, .result_size = ResultSize::kConvolved}},
       {"_convolution", {.need = need_of_convolution, .result_size = ResultSize::kConvolved}},
       {"max_pool1d", kMaxPool<1>},
       {"max_pool2d", kMaxPool<2>},

@@ -13,11 +13,11 @@ struct Cost {
   bool compute_bound = false;
 };
 
-Cost cost_of(const OpRule& rule, Arguments arguments, c10::ArrayRef<c10::IValue> results);
+Cost cost_of(const OpRule& rule, Arguments arguments, c10::ArrayRef<c10::IValue> results, c10::Device device);
 
-Cost product_cost(int64_t rows, int64_t inner, int64_t columns, int64_t element_bytes);
+Cost product_cost(int64_t rows, int64_t inner, int64_t columns, int64_t element_bytes, c10::Device device);
 
 /// Of an operator that only moves `bytes`.
-Cost traffic_cost(int64_t bytes);
+Cost traffic_cost(int64_t bytes, c10::Device device);
 
 }  // namespace slimgrad::detail

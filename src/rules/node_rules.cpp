@@ -25,17 +25,21 @@ constexpr NodeRow kNodeRows[] = {
     {"Cat Stack Sum Complex", {kPart}},
     {"IndexAdd ScatterAdd", {kSameAndNew}},
     {"Mul", {kBroadcast}},
-    {"Mm Addmm Bmm Baddbmm Mv GroupedMm Relu Tanh Sigmoid Gelu Silu Exp Log Logit Neg Sub Rsub Lerp Mean Max Min "
+    {"Mm Addmm Bmm Baddbmm Mv GroupedMm", {.shares_forward_kernels = true}},
+    {"Relu Tanh Sigmoid Gelu Silu Exp Log Logit Neg Sub Rsub Lerp Mean Max Min "
      "Softmax SafeSoftmax LogSoftmax NllLoss MseLoss HuberLoss SmoothL1Loss BinaryCrossEntropyWithLogits "
      "NativeLayerNorm NativeGroupNorm WeightNormInterface ToCopy Slice Select Split SplitWithSizes Unbind Diagonal "
-     "Unfold AsStrided Flip Roll Repeat Tril Triu ConstantPadNd ReflectionPad1D ReplicationPad1D Embedding "
-     "EmbeddingBag Index IndexSelect IndexCopy IndexPut Gather Scatter MaskedSelect Sort Topk Cummax FftC2C FftC2R "
+     "Unfold AsStrided Flip Roll Repeat Tril Triu ConstantPadNd ReflectionPad1D ReplicationPad1D "
+     "Index IndexSelect IndexCopy IndexPut Gather Scatter MaskedSelect Sort Topk Cummax FftC2C FftC2R "
      "Hardtanh Hardswish Hardsigmoid Hardshrink Softshrink Threshold LeakyRelu Elu Celu Softplus Mish LogSigmoid Glu "
      "PreluKernel RreluWithNoise Ceil Floor Round Trunc Sign AvgPool2D AdaptiveAvgPool2D MaxPool2DWithIndices "
      "UpsampleNearest2D UpsampleBilinear2D PixelShuffle SlimDropout SlimMaxPool SlimRelu SlimCrossEntropy",
      {kNew}},
+    {"Embedding EmbeddingBag", {.is_rough = true}},  // their gradients may be sparse
+    {"SlimNativeDropout", {kNew}},
     {"Convolution SlimConvolution", {kConvolved}},
-    {"NativeBatchNorm SlimBatchNorm Abs Sin Sinh Cosh Sqrt Exp2 Expm1 Log2 Log10 Log1P MaskedFill Where NanToNum "
+    {"CudnnBatchNorm FusedRmsNorm NativeBatchNorm SlimBatchNorm Abs Sin Sinh Cosh Sqrt Exp2 Expm1 Log2 Log10 Log1P "
+     "MaskedFill Where NanToNum "
      "Addcmul NativeDropout Maximum Minimum",
      {kNew, 1}},
     {"Cos Tan Atan Reciprocal Rsqrt Pow Cumsum FftR2C Polar", {kNew, 2}},
@@ -46,7 +50,9 @@ constexpr NodeRow kNodeRows[] = {
     {"Amax Amin Var Std VarMean LinalgVectorNorm Prod", {kNew, 0, 1}},
     {"Logsumexp", {kNew, 0, 2}},
     {"ScaledDotProductFlashAttentionForCpu", {kNew, 1, 0, 2}},  // each thread has two blocks of scores, not one
-    {"LinalgMatrixExp", {kNew, 4, 0, 4}},                       // forward again, on matrices of twice the side
+    // They sum the query's gradient in float32.
+    {"ScaledDotProductCudnnAttention ScaledDotProductEfficientAttention ScaledDotProductFlashAttention", {kNew, 2}},
+    {"LinalgMatrixExp", {kNew, 4, 0, 4}},  // forward again, on matrices of twice the side
     {"MkldnnRnnLayer", {kNew, 4, 2}},
 };
 
@@ -95,13 +101,14 @@ NodeRule rule_of(const GraphNode& node, Caution caution) {
     return {kNew, 3, 1};  // PyTorch's kernel takes 64-bit indices, and a stand-in for the input
   }
   if (const auto found = rules->find(kind_of(node)); found != rules->end()) return found->second;
-  if (caution == Caution::kNone) return {kNew};
+  if (caution == Caution::kNone) return {.is_rough = true};
   return caution == Caution::kHigh ? NodeRule{kNew, 3, 3, 2} : NodeRule{kNew, 1, 1};
 }
 
 int64_t convolution_backward_bytes(const GraphNode& node, int64_t incoming_bytes, int64_t new_bytes,
                                    int64_t forward_workspace_bytes, bool cautious) {
   const GradientShape result = incoming_gradient(node, 0);
+  if (!result.is_cpu) return forward_workspace_bytes * (cautious ? 2 : 1);  // cuDNN reorders as much as in forward
   const GradientShape input = outgoing_gradient(node, 0);
   const GradientShape weight = outgoing_gradient(node, 1);
   // The input is reordered even if it gets no gradient, and then forward's workspace tells its size.

@@ -22,6 +22,14 @@ struct NodeRule {
   int incoming = 0;
   int outgoing = 0;
   int workspaces = 0;
+  /// It depends on more than sizes, so where it matters the node is measured: see Note [Probing a node].
+  bool is_rough = false;
+  /// So it takes a workspace where forward did, as products in half precision do on the CPU.
+  bool shares_forward_kernels = false;
+
+  [[nodiscard]] bool is_exact() const {
+    return !is_rough && result != Result::kConvolved && incoming + outgoing + workspaces == 0;
+  }
 };
 
 /// What a node without a row is assumed to take: no temporaries, as much as most formulas, or as much as nearly all.

@@ -3,15 +3,12 @@
 #include "rules/tables.h"
 
 namespace slimgrad::detail {
-namespace {
 
 Need need_of_batch_norm(Arguments arguments, const at::Tensor& saved) {
   const c10::IValue& weight = arguments[1];
   const bool training = arguments[5].toBool();
   return training || is_differentiated(weight) ? Need::kValues : shape_of_input(arguments, saved);
 }
-
-}  // namespace
 
 std::span<const OpRow> norm_rows() {
   using enum Devices;
@@ -24,7 +21,6 @@ std::span<const OpRow> norm_rows() {
         .work = Work::kNormalization,
         .shortcut = normalize_with_statistics,
         .need = need_of_batch_norm}},
-      {"cudnn_batch_norm miopen_batch_norm", {.need = need_of_batch_norm}},
       {"batch_norm", {.explicit_substitute = substitute_batch_norm}},
       {"_fft_c2c _fft_c2r _fft_r2c", {kAll, Work::kSorting}},
   };

@@ -17,7 +17,7 @@ const std::map<std::string, const OpFacts*>& facts_by_name() {
   static const auto* const table = [] {
     auto* result = new std::map<std::string, const OpFacts*>;
     for (const auto rows : {pointwise_rows(), factory_rows(), norm_rows(), product_rows(), convolution_rows(),
-                            indexing_rows(), random_rows(), loss_rows()}) {
+                            indexing_rows(), random_rows(), loss_rows(), cuda_rows()}) {
       for (const OpRow& row : rows) {
         for (const std::string_view name : c10::split(row.names, ' ')) {
           const bool is_new =
@@ -179,12 +179,12 @@ const OpRule& rule_of_function(const std::string& name) {
   return rules->try_emplace(name, OpRule{{Devices::kAll}, name}).first->second;
 }
 
-std::vector<std::string> operators_listed_as_repeating() {
-  std::vector<std::string> names;
+std::map<std::string, Devices> listed_operators() {
+  std::map<std::string, Devices> listed;
   for (const auto& [name, facts] : facts_by_name()) {
-    if (facts->repeats_on != Devices::kNone && facts->work != Work::kUnknown) names.push_back(name);
+    listed.emplace(name, facts->work == Work::kUnknown ? Devices::kNone : facts->repeats_on);
   }
-  return names;
+  return listed;
 }
 
 bool is_that_tensor(const c10::IValue& argument, const at::Tensor& saved) {

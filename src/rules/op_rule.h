@@ -4,6 +4,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <limits>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -16,7 +18,12 @@ namespace slimgrad::detail {
 using Arguments = c10::ArrayRef<c10::IValue>;
 
 /// The devices on which an operator repeats bit for bit, so that a scope may replay it.
-enum class Devices { kNone, kCpu, kAll };
+enum class Devices {
+  kNone,
+  kCpu,
+  kAll,
+  kAccelerators,  ///< It has no kernel for the CPU.
+};
 
 /// What an operator's time goes into. See rules/cost.h.
 enum class Work {
@@ -83,6 +90,9 @@ struct OpFacts {
   bool is_undeclared_view = false;
   /// The positions of the results that it leaves partly uninitialised, as bits. They get no checksum.
   uint32_t undefined_results = 0;
+  /// The results from this position on are state for backward alone, such as seeds, that needn't be the same twice.
+  /// They are kept as they are, and a replay's are thrown away.
+  size_t first_state_result = std::numeric_limits<size_t>::max();
   /// It drops out with a random state of its own on the device, which no generator can rewind.
   bool has_own_random_state = false;
   /// Replaces the arguments with the results, faster than the operator, given its results after the first. It returns
@@ -150,6 +160,9 @@ struct OpRule : OpFacts {
   /// Why a call can't be replayed, whatever is known of its inputs, or nothing if it can.
   [[nodiscard]] std::string_view not_replayable_reason(Arguments arguments, c10::Device device) const;
 
+  /// Whether it only allocates a tensor, and leaves it uninitialised.
+  [[nodiscard]] bool only_allocates() const { return work == Work::kAllocation && declared_writes.empty(); }
+
   [[nodiscard]] bool leaves_undefined(size_t result) const {
     return result < 32 && ((undefined_results >> result) & 1U) != 0;
   }
@@ -167,7 +180,8 @@ const OpRule& rule_of(const c10::OperatorHandle& op);
 /// For a custom autograd function, of which nothing is known but its name.
 const OpRule& rule_of_function(const std::string& name);
 
-/// The operators whose rows say that they repeat, with their namespaces.
-std::vector<std::string> operators_listed_as_repeating();
+/// The operators that have a row, with their namespaces, and where each is listed as repeating. That is nowhere for a
+/// row that only adds to the defaults.
+std::map<std::string, Devices> listed_operators();
 
 }  // namespace slimgrad::detail

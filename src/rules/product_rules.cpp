@@ -13,7 +13,6 @@ std::span<const OpRow> product_rows() {
       {"_scaled_dot_product_flash_attention_for_cpu", {kAll, Work::kAttention}},
       // The fourth result is a workspace with uninitialised padding.
       {"mkldnn_rnn_layer", {.repeats_on = kAll, .work = Work::kRecurrent, .undefined_results = 0b1000}},
-      {"_cudnn_rnn miopen_rnn", {.repeats_on = kNone, .has_own_random_state = true}},
   };
   return kRows;
 }

@@ -1,6 +1,7 @@
 #include "rules/saved_checks.h"
 
 #include "replay/checksum.h"
+#include "torch/autograd_state.h"
 #include "torch/graph.h"
 #include "torch/saved_tensor_hook.h"
 
@@ -13,9 +14,13 @@ void check_version_before_backward(const at::Tensor& input, const at::Tensor& re
 void check_contents_before_backward(const at::Tensor& input, const char* role, const at::Tensor& result) {
   check_version_before_backward(input, result);
   before_node(*result.grad_fn(), [input, role, checksum = Checksum(input)] {
-    TORCH_CHECK(Checksum(input) == checksum, "slimgrad: ", role, ", of sizes ", input.sizes(),
-                ", changed between forward and backward, through .data, NumPy or a pointer. Change it after backward, "
-                "or pass a clone.");
+    const auto enforce = [input, role, checksum, found = Checksum(input)] {
+      TORCH_CHECK(found == checksum, "slimgrad: ", role, ", of sizes ", input.sizes(),
+                  ", changed between forward and backward, through .data, NumPy or a pointer. Change it after "
+                  "backward, or pass a clone.");
+    };
+    // Waiting for an accelerator now would leave it idle while the host queues backward's first kernels.
+    input.is_cpu() ? enforce() : at_end_of_backward(enforce);
   });
 }
 

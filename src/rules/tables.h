@@ -1,7 +1,7 @@
 // The rows from which rules are made, a table for each family of operators.
 //
 // A row may say that an operator repeats only if tests/python/rules/test_operator_sweep.py sees it replayed: that test
-// fails for any such name that it didn't.
+// fails for any such name that it didn't. tests/accelerator/test_cuda_operators.py does the same for CUDA's own.
 #pragma once
 
 #include <span>
@@ -23,11 +23,15 @@ std::span<const OpRow> convolution_rows();
 std::span<const OpRow> indexing_rows();
 std::span<const OpRow> random_rows();
 std::span<const OpRow> loss_rows();
+std::span<const OpRow> cuda_rows();
 
 // What rows of several families share.
 
 /// For a backward that reads only the shape of the operator's first argument.
 Need shape_of_input(Arguments arguments, const at::Tensor& saved);
+
+/// For batch norms that take the input, the weight, the bias, two running statistics and `training`, in that order.
+Need need_of_batch_norm(Arguments arguments, const at::Tensor& saved);
 
 bool is_that_tensor(const c10::IValue& argument, const at::Tensor& saved);
 bool is_differentiated(const c10::IValue& argument);

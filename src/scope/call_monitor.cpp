@@ -174,7 +174,7 @@ void CallMonitor::intercept(const OperatorCall& call) {
 
   if (draws) default_generator_hash_ = hash_of_default_generator();
   if (rule.is_view) return;
-  if (rule.work == Work::kAllocation && rule.declared_writes.empty() && is_pure_ && kind_ != Kind::kCompiled) {
+  if (rule.only_allocates() && is_pure_ && kind_ != Kind::kCompiled) {
     const TrustedAccessGuard trusted(step_->as_listener());
     zero_uninitialised(call.results());
   }
@@ -187,7 +187,7 @@ void CallMonitor::intercept(const OperatorCall& call) {
     if (!is_alias) new_storages_.insert(storage_of(result));
   });
   if (is_pure_ && !call.results().empty() && call.results()[0].isTensor()) {
-    cost_.seconds += cost_of(rule, arguments, call.results()).seconds;
+    cost_.seconds += cost_of(rule, arguments, call.results(), step_->device()).seconds;
   }
 }
 

@@ -75,6 +75,7 @@ void ScopeDispatcher::add_inner_scope(const std::shared_ptr<ScopeState>& scope) 
   const std::scoped_lock lock(mutex_);
   inner_scopes_.push_back(scope);
   step_->join(scope);
+  for (const auto& sibling : siblings_) sibling->join(scope);
 }
 
 void ScopeDispatcher::remove_inner_scope(const std::shared_ptr<ScopeState>& scope) {
@@ -86,6 +87,14 @@ std::optional<BudgetError> ScopeDispatcher::leave() {
   const std::scoped_lock lock(mutex_);
   has_left_ = true;
   auto error = step_->end_forward();
+  for (const auto& sibling : siblings_) {
+    auto other = sibling->end_forward();
+    if (other && (!error || other->needed_bytes > error->needed_bytes)) error = std::move(other);
+  }
+  if (error) {
+    step_->finish();
+    std::ranges::for_each(siblings_, &Step::finish);
+  }
   // The last of several steps has had its warning. An error at the end of a whole run would only lose the result.
   if (steps_trained_ > 0 && step_->has_trained()) return std::nullopt;
   if (error && may_undo()) return undo_->undo(*error);
@@ -107,18 +116,33 @@ void ScopeDispatcher::abandon() {
   const std::scoped_lock lock(mutex_);
   has_left_ = true;
   // The exception may keep the graph alive, and the next forward shouldn't share its budget with that.
-  if (has_started_step_) step_->finish();
+  if (!has_started_step_) return;
+  step_->finish();
+  std::ranges::for_each(siblings_, &Step::finish);
 }
 
 void ScopeDispatcher::start_step(c10::Device device) {
   const std::scoped_lock lock(mutex_);
   // A graph that may yet get its backward stays under its own step, whose meter goes on counting the new one too.
-  const bool awaits_backward = step_ && step_->device() == device && step_->lifetime().waiting_bytes() > 0 &&
-                               !step_->lifetime().has_run_backward();
+  const bool awaits_backward = step_ && step_->device() == device && step_->lifetime().awaits_backward();
   if (step_ && !awaits_backward) step_->finish();
-  step_ = Step::start(scope_, device);
+  step_ = Step::start(scope_, device, /*is_sibling=*/!siblings_.empty());
   step_->set_dispatcher(weak_from_this());
   has_started_step_ = true;
+  for (const auto& inner : inner_scopes_) step_->join(inner);
+}
+
+void ScopeDispatcher::switch_to(c10::Device device) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = std::ranges::find(siblings_, device, &Step::device);
+  if (found != siblings_.end()) return std::swap(step_, *found);
+  auto next = scope_->running_step(device);
+  if (!next || next->is_over(/*at_entry=*/true)) {
+    if (next && !next->lifetime().awaits_backward()) next->finish();
+    next = Step::start(scope_, device, /*is_sibling=*/true);
+  }
+  siblings_.push_back(std::exchange(step_, std::move(next)));
+  step_->set_dispatcher(weak_from_this());
   for (const auto& inner : inner_scopes_) step_->join(inner);
 }
 
@@ -144,12 +168,8 @@ bool ScopeDispatcher::is_recording(ThreadMode mode) {
 }
 
 // Starts a new step if one is due, and returns whether it can record these arguments. A step manages one stream of one
-// device: the first accelerator that it meets, or else the CPU.
+// device. Each accelerator gets a step, and the CPU has one only until an operator runs on an accelerator.
 bool ScopeDispatcher::select_step_for(Arguments arguments) {
-  const bool has_left_stream = !step_->is_on_its_stream();
-  // Plain PyTorch holds saved tensors until backward, so programs omit `record_stream`. We may free them sooner.
-  if (has_left_stream) record_current_stream(arguments, step_->device());
-
   bool plain = true;
   bool has_scalar = false;
   std::optional<c10::Device> device;
@@ -163,9 +183,17 @@ bool ScopeDispatcher::select_step_for(Arguments arguments) {
       device = tensor.device();
     }
   });
+  const c10::Device target = plain ? requested_accelerator(arguments).value_or(device.value_or(at::kCPU)) : at::kCPU;
+  const bool may_change_step = !CallMonitor::is_in_call() && !is_in_backward();
+  if (may_change_step && !target.is_cpu() && !step_->device().is_cpu() && target != step_->device() &&
+      !is_capturing(target)) {
+    switch_to(target);
+  }
+  const bool has_left_stream = !step_->is_on_its_stream();
+  // Plain PyTorch holds saved tensors until backward, so programs omit `record_stream`. We may free them sooner.
+  if (has_left_stream) record_current_stream(arguments, step_->device());
   if (!plain) return false;
-  const c10::Device target = requested_accelerator(arguments).value_or(device.value_or(at::kCPU));
-  if (!CallMonitor::is_in_call() && !is_in_backward()) {
+  if (may_change_step) {
     if (step_->is_over(/*at_entry=*/false)) {
       // Backward never raises, so the error of a step whose backward ran inside the scope comes before the next step.
       std::optional<BudgetError> error;
@@ -196,6 +224,12 @@ void ScopeDispatcher::route(const OperatorCall& call, const OpRule& rule, Thread
   if (rule.is_profiler_marker) {
     if (call.ends_sharded_block()) step_->end_block();
     return call.proceed_unseen();
+  }
+  if (mode == ThreadMode::kForward && step_->skips_small_loop() && !step_->is_over(/*at_entry=*/false) &&
+      step_->is_on_its_stream()) {
+    call.proceed_unseen();
+    if (!rule.is_view) step_->note_skipped(call.results());
+    return;
   }
   const bool is_recorded = is_recording(mode);
   if (is_recorded && mode == ThreadMode::kForward && rule.substitute != nullptr && try_substitute(call, rule)) return;

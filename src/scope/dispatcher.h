@@ -56,6 +56,7 @@ class ScopeDispatcher final : public Interceptor, public std::enable_shared_from
   explicit ScopeDispatcher(std::shared_ptr<ScopeState> scope) : scope_(std::move(scope)) {}
 
   void start_step(c10::Device device);
+  void switch_to(c10::Device device);
   bool is_recording(ThreadMode mode);
   bool select_step_for(Arguments arguments);
   bool try_substitute(const OperatorCall& call, const OpRule& rule);
@@ -71,6 +72,7 @@ class ScopeDispatcher final : public Interceptor, public std::enable_shared_from
   std::recursive_mutex mutex_;  // for the rest, which only the entering thread reads without it
   std::vector<std::shared_ptr<ScopeState>> inner_scopes_;
   std::shared_ptr<Step> step_;
+  std::vector<std::shared_ptr<Step>> siblings_;  // on the other accelerators that operators have run on
   bool has_started_step_ = false;
   int steps_trained_ = 0;
   std::shared_ptr<ForwardUndo> undo_ = std::make_shared<ForwardUndo>();

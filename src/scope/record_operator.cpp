@@ -3,6 +3,7 @@
 #include "replay/generators.h"
 #include "scope/call_monitor.h"
 #include "scope/packed_tensor.h"
+#include "scope/tuned_kernels.h"
 #include "torch/interpreter.h"
 #include "torch/stack.h"
 
@@ -56,7 +57,11 @@ void record_once(const std::shared_ptr<Step>& step, const OperatorCall& call, co
   pending.not_replayable_reason = reason;
   SaveCollector collector;
   std::optional<OpaqueCall> opaque;
+  std::optional<TunedCall> tuned;
   try {
+    if (rule.work == Work::kConvolution && !step->device().is_cpu() && step->has_goal() && !is_in_backward()) {
+      tuned.emplace(call.op, call.arguments(), step->device(), step->as_listener());
+    }
     const DefaultHookGuard hooked(&collector);
     if (rule.is_builtin) {
       run_builtin(*step, call, pending);
@@ -65,6 +70,8 @@ void record_once(const std::shared_ptr<Step>& step, const OperatorCall& call, co
     } else {
       call.proceed_unseen();
     }
+    if (tuned && reason.empty())
+      pending.not_replayable_reason = tuned->not_replayable_reason(call.results()[0].toTensor());
   } catch (...) {
     std::ranges::for_each(collector.saved, &PackedTensor::abandon);
     step->abandon(pending);

@@ -85,6 +85,21 @@ std::string_view name_of(Report::Treatment treatment) {
   return kTreatments[static_cast<size_t>(treatment)];
 }
 
+Report Report::joined_with(const Report& other) const {
+  Report joined = *this;
+  joined.rows.insert(joined.rows.end(), other.rows.begin(), other.rows.end());
+  for (const auto field : {&ScopeStats::peak_bytes, &ScopeStats::over_budget_bytes}) {
+    joined.stats.*field = std::max(stats.*field, other.stats.*field);
+  }
+  for (const auto field :
+       {&ScopeStats::plain_saved_bytes, &ScopeStats::kept_bytes, &ScopeStats::dropped_bytes, &ScopeStats::packed_bytes,
+        &ScopeStats::recomputed_bytes, &ScopeStats::offloaded_bytes, &ScopeStats::recomputed_ops}) {
+    joined.stats.*field += other.stats.*field;
+  }
+  joined.stats.recompute_seconds += other.stats.recompute_seconds;
+  return joined;
+}
+
 std::string Report::explain() const {
   if (rows.empty()) return "No step has saved a tensor in this scope.";
   TextTable lines{{"made by", "tensor", "size", "what was done", "why"}};

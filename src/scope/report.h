@@ -29,6 +29,9 @@ struct Report {
   std::vector<Row> rows;
 
   [[nodiscard]] std::string explain() const;
+
+  /// For steps on two devices: the tensors of both, and the higher peak.
+  [[nodiscard]] Report joined_with(const Report& other) const;
 };
 
 /// "dropped", "packed" and so on.

@@ -57,17 +57,29 @@ plan::Goal tighter(const plan::Goal& outer, const plan::Goal& inner) {
   return goal;
 }
 
-std::shared_ptr<Step> ScopeState::running_step() const {
+PlanCache& ScopeState::plans(c10::Device device) {
+  const std::scoped_lock lock(mutex_);
+  return plans_[device];
+}
+
+std::shared_ptr<Step> ScopeState::running_step(std::optional<c10::Device> device) const {
   const std::scoped_lock lock(mutex_);
   const auto found = running_.find(current_thread());
-  return found == running_.end() ? nullptr : found->second.lock();
+  if (found == running_.end()) return nullptr;
+  const auto begun = std::ranges::find(found->second, device.value_or(found->second.back().device), &BegunStep::device);
+  return begun == found->second.end() ? nullptr : begun->step.lock();
 }
 
 void ScopeState::begin(const std::shared_ptr<Step>& step) {
   const std::scoped_lock lock(mutex_);
-  std::erase_if(running_, [](const auto& entry) { return entry.second.expired(); });
-  running_[current_thread()] = last_begun_ = step;
-  last_begun_address_ = step.get();
+  std::erase_if(running_, [](const auto& entry) {
+    return std::ranges::all_of(entry.second, [](const BegunStep& begun) { return begun.step.expired(); });
+  });
+  if (!step->is_sibling()) last_begun_.clear();
+  for (std::vector<BegunStep>* steps : {&running_[current_thread()], &last_begun_}) {
+    std::erase_if(*steps, [&](const BegunStep& begun) { return begun.device == step->device(); });
+    steps->push_back({step->device(), step, step.get()});
+  }
   if (!pool_) pool_.emplace();
   pool_->note_step();
 }
@@ -75,19 +87,32 @@ void ScopeState::begin(const std::shared_ptr<Step>& step) {
 void ScopeState::end(const Step& step, const std::shared_ptr<const Report>& report) {
   const std::scoped_lock lock(mutex_);
   if (step.has_trained()) has_trained_ = true;
-  if (&step == last_begun_address_) last_begun_.reset();
   // A stretch that saved nothing, such as logging in a scope that stays entered, doesn't hide the last real step.
   if (step.lifetime().has_saved() || last_report_->rows.empty()) last_report_ = report;
+  if (const auto begun = std::ranges::find(last_begun_, &step, &BegunStep::address); begun != last_begun_.end()) {
+    for (const BegunStep& sibling : last_begun_) {
+      if (!sibling.report || !step.lifetime().has_saved()) continue;
+      last_report_ = std::make_shared<const Report>(last_report_->joined_with(*sibling.report));
+    }
+    *begun = {step.device(), {}, nullptr, step.lifetime().has_saved() ? report : nullptr};
+  }
   if (report->stats.peak_bytes >= worst_.peak_bytes) worst_ = report->stats;
 }
 
 std::shared_ptr<const Report> ScopeState::last_report() const {
   std::unique_lock lock(mutex_);
-  const auto step = last_begun_.lock();
-  auto report = last_report_;
+  const std::vector<BegunStep> siblings = last_begun_;
+  auto finished = last_report_;
   lock.unlock();  // a step's lock is always taken before this one
-  return step && (step->lifetime().has_saved() || report->rows.empty()) ? std::make_shared<const Report>(step->report())
-                                                                        : report;
+  std::optional<Report> joined;
+  bool is_running = false;
+  for (const BegunStep& begun : siblings) {
+    const auto step = begun.step.lock();
+    const bool counts = step && (step->lifetime().has_saved() || finished->rows.empty());
+    is_running = is_running || counts;
+    if (counts || begun.report) joined = joined.value_or(Report()).joined_with(counts ? step->report() : *begun.report);
+  }
+  return is_running ? std::make_shared<const Report>(*std::move(joined)) : finished;
 }
 
 ScopeStats ScopeState::worst_stats() const {

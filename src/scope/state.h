@@ -6,6 +6,7 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <unordered_map>
 
 #include "budget/plan_cache.h"
 #include "memory/cpu_allocator.h"
@@ -27,7 +28,8 @@ class ScopeState {
   static ScopeState& of(const Scope& scope) { return *scope.state_; }
 
   [[nodiscard]] const ScopeOptions& options() const { return options_; }
-  PlanCache& plans() { return plans_; }
+  PlanCache& plans(c10::Device device);
+  [[nodiscard]] bool has_trained() const { return has_trained_; }
   /// Null without `offload`.
   [[nodiscard]] const std::shared_ptr<OffloadBackend>& offload_backend() const { return offload_backend_; }
 
@@ -44,12 +46,12 @@ class ScopeState {
   /// For tests of exactness: evicts whatever can be, whatever its size or cost.
   void evict_everything() { evict_everything_ = true; }
 
-  /// The step that this thread began last, if its graph is alive.
-  [[nodiscard]] std::shared_ptr<Step> running_step() const;
+  /// The step that this thread began last, or last on `device`, if its graph is alive.
+  [[nodiscard]] std::shared_ptr<Step> running_step(std::optional<c10::Device> device = std::nullopt) const;
   void begin(const std::shared_ptr<Step>& step);
   void end(const Step& step, const std::shared_ptr<const Report>& report);
 
-  /// Of the last step, which may still be running.
+  /// Of the last step, which may still be running, together with its siblings on other devices.
   [[nodiscard]] std::shared_ptr<const Report> last_report() const;
   [[nodiscard]] ScopeStats worst_stats() const;
 
@@ -69,19 +71,25 @@ class ScopeState {
   bool is_new_worst(int64_t over_bytes);
 
  private:
+  struct BegunStep {
+    c10::Device device;
+    std::weak_ptr<Step> step;
+    const Step* address;                   // a weak pointer can't be compared with a step that is being destroyed
+    std::shared_ptr<const Report> report;  // once it has ended, if it saved anything
+  };
+
   [[nodiscard]] plan::Offload offload_on(c10::Device device) const;
 
   const ScopeOptions options_;
   std::shared_ptr<OffloadBackend> offload_backend_;
-  PlanCache plans_;
   std::atomic<bool> evict_everything_ = false;
   std::atomic<bool> has_trained_ = false;
   std::optional<Limit> limit_;
 
   mutable std::mutex mutex_;
-  std::map<ThreadId, std::weak_ptr<Step>> running_;
-  std::weak_ptr<Step> last_begun_;
-  const Step* last_begun_address_ = nullptr;  // a weak pointer can't be compared with a step that is being destroyed
+  std::unordered_map<c10::Device, PlanCache> plans_;
+  std::map<ThreadId, std::vector<BegunStep>> running_;  // one for each device, the latest last
+  std::vector<BegunStep> last_begun_;                   // with its siblings
   std::shared_ptr<const Report> last_report_ = std::make_shared<Report>();
   ScopeStats worst_;
   std::map<size_t, Overshoot> overshoots_;

@@ -5,6 +5,7 @@
 #include "budget/plan_cache.h"
 #include "scope/overflow.h"
 #include "scope/report.h"
+#include "scope/small_loop.h"
 #include "scope/step_lifetime.h"
 #include "scope/step_lock.h"
 #include "scope/step_log.h"
@@ -19,9 +20,11 @@ class ScopeState;
 
 /// Joins a tape to the meter, the plans and the budget of its scopes. It is owned by the tensors that it saved, and by
 /// the dispatcher while the scope is entered. Any thread may call it: see Note [The step's lock].
+/// Recording and the budget's check are in step_forward.cpp, and unpacking is in step_backward.cpp.
 class Step final : public WriteListener, public PressureListener, public std::enable_shared_from_this<Step> {
  public:
-  static std::shared_ptr<Step> start(const std::shared_ptr<ScopeState>& scope, c10::Device device);
+  /// A model that is spread over several accelerators has a step on each. All but the first are `is_sibling`.
+  static std::shared_ptr<Step> start(const std::shared_ptr<ScopeState>& scope, c10::Device device, bool is_sibling);
   ~Step() override;
 
   /// An inner scope takes part: it can tighten the goal, and is told how the step went.
@@ -38,8 +41,8 @@ class Step final : public WriteListener, public PressureListener, public std::en
 
   /// Where a call began.
   struct CallSite {
-    ModulePath module;
     plan::OpId first_op;  ///< The operators from this one on ran inside it.
+    GraphMark graph;
   };
 
   /// Comes before a call runs.
@@ -47,6 +50,10 @@ class Step final : public WriteListener, public PressureListener, public std::en
   /// Records a call that has run, and takes over what autograd saved in it.
   void commit(Call& call, const CallSite& site, Arguments results, c10::ArrayRef<std::shared_ptr<PackedTensor>> saved);
   void abandon(Call& call);
+
+  /// Whether operators are passed on unrecorded for now, and the results of one that was. See Note [Small loops].
+  [[nodiscard]] bool skips_small_loop() const { return !has_goal_ && small_loop_.is_running(); }
+  void note_skipped(Arguments results);
 
   /// The device has run out of memory within the budget, as when it is fragmented. The step aims lower from now on.
   /// Returns whether anything could be freed.
@@ -91,6 +98,7 @@ class Step final : public WriteListener, public PressureListener, public std::en
   // What others may know.
 
   [[nodiscard]] c10::Device device() const { return device_; }
+  [[nodiscard]] bool is_sibling() const { return is_sibling_; }
   [[nodiscard]] const StepLifetime& lifetime() const { return lifetime_; }
   [[nodiscard]] bool is_finished() const { return is_finished_; }
   [[nodiscard]] bool is_over(bool at_entry) const { return is_finished_ || lifetime_.is_over(at_entry); }
@@ -127,21 +135,36 @@ class Step final : public WriteListener, public PressureListener, public std::en
 
   class Locked;
 
-  Step(const std::shared_ptr<ScopeState>& scope, c10::Device device);
+  Step(const std::shared_ptr<ScopeState>& scope, c10::Device device, bool is_sibling);
 
   void adopt_goal();
+  void listen_for_pressure();
   void follow_limit();
-  [[nodiscard]] Report make_current_report(int64_t peak_bytes) const;
+  void follow_match();
+  [[nodiscard]] std::optional<MemoryProfile::Precedent> find_precedent() const;
+  void aim_at(int64_t bytes);
+  bool aim_lower();
+  void make_room(int64_t bytes);
+  void throw_deferred_error();
   void handle_deferred_events();
-  void note_new_operators(const ModulePath& module, size_t gradient_flags);
-  void add_gap_op();
-  void close_forward();
-  void plan_backward();
-  void end_backward();
-  void sweep_after_backward();
+  [[nodiscard]] bool is_idle() const { return forward_ == Forward::kChecked && running_backward_ == BackwardId::kNone; }
+  [[nodiscard]] Report make_current_report(int64_t peak_bytes) const;
   void finish_locked();
 
+  bool commit_locked(Call& call, const CallSite& site, Arguments results,
+                     c10::ArrayRef<std::shared_ptr<PackedTensor>> saved);
+  void note_new_operators(const TrainedInputs& inputs = {});
+  void add_gap_op();
+  void close_forward();
+  std::optional<BudgetError> check_budget(bool forward_counts);
+
+  void plan_backward();
+  at::Tensor fetch(SavedId id, bool is_last, bool is_recorded);
+  void end_backward();
+  void sweep_after_backward();
+
   const c10::Device device_;
+  const bool is_sibling_;
   std::optional<c10::Stream> stream_;                // none while a graph is captured
   std::vector<std::shared_ptr<ScopeState>> scopes_;  // the outermost first
   std::weak_ptr<WriteListener> as_listener_;
@@ -149,6 +172,7 @@ class Step final : public WriteListener, public PressureListener, public std::en
 
   // Read without the lock.
   StepLifetime lifetime_;
+  SmallLoop small_loop_;
   std::atomic<bool> is_finished_ = false;
   std::atomic<bool> has_goal_ = false;
   std::atomic<bool> has_budget_ = false;
@@ -159,19 +183,43 @@ class Step final : public WriteListener, public PressureListener, public std::en
   MemoryProfile memory_;
   Overflow overflow_{device_, memory_};
   std::optional<Tape> tape_;
-  PlanMatch match_;
+  PlanCache& plans_;
+  PlanMatch match_{plans_};
   std::vector<ModulePath> modules_;  // by operator
+  size_t named_operators_ = 0;
 
   Forward forward_ = Forward::kChecked;
   Backward backward_ = Backward::kUnplanned;
   BackwardId running_backward_ = BackwardId::kNone;
-  bool has_backed_off_ = false;
+  bool has_backed_off_ = false;  // it aims below its budget, and is never refused
+  bool has_run_out_ = false;
+  bool has_retained_graph_ = false;
+  bool is_muted_ = false;  // allocations have to grow by a share before it hears of them again
+  std::exception_ptr deferred_error_;
   int64_t waiting_bytes_at_last_sweep_ = std::numeric_limits<int64_t>::max();
   int64_t reported_peak_bytes_ = 0;
   int64_t level_bytes_ = 0;  // what the scheduler keeps to, which a limit may put below the goal's budget
   size_t operators_at_last_look_ = 0;
   std::optional<BudgetError> budget_error_;
   std::optional<std::promise<FinishedStep>> log_entry_;
+};
+
+/// Holds the step's lock. Allocations meanwhile count as the tape's and not towards an operator's baseline, and the
+/// pointers that the tape takes aren't reported as writes.
+class Step::Locked {
+ public:
+  explicit Locked(Step& step) : Locked(step, std::unique_lock(step.lock_)) {}
+  Locked(Step& step, std::adopt_lock_t adopt) : Locked(step, std::unique_lock(step.lock_, adopt)) {}
+  ~Locked();
+  Locked(const Locked&) = delete;
+  Locked& operator=(const Locked&) = delete;
+
+ private:
+  Locked(Step& step, std::unique_lock<StepLock> lock);
+
+  Step& step_;
+  std::unique_lock<StepLock> lock_;
+  TrustedAccessGuard trusted_;
 };
 
 }  // namespace slimgrad::detail

@@ -22,6 +22,7 @@ class StepLifetime {
 
   [[nodiscard]] bool has_saved() const { return saved_bytes_ > 0; }
   [[nodiscard]] bool has_run_backward() const { return has_run_backward_; }
+  [[nodiscard]] bool awaits_backward() const { return waiting_bytes_ > 0 && !has_run_backward_; }
   /// Of the saved tensors that autograd still holds.
   [[nodiscard]] int64_t waiting_bytes() const { return waiting_bytes_; }
 

@@ -51,7 +51,7 @@ double measure_transfers(OffloadBackend& store, c10::Device device) {
     offloaded->start_fetching(storage);
     offloaded->finish_fetching();
   });
-  const double modelled = products * product_cost(kProbeSide, kProbeSide, kProbeSide, sizeof(float)).seconds;
+  const double modelled = products * product_cost(kProbeSide, kProbeSide, kProbeSide, sizeof(float), device).seconds;
   return has_room ? round_trip / 2 / kProbeBytes * modelled / compute : 0;
 }
 

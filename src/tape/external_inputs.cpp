@@ -31,6 +31,22 @@ bool is_constant(const at::Tensor& tensor, const Span& span) {
   return tensor.is_cpu() && span.bytes <= kConstantBytes;
 }
 
+// Asking takes Python's lock, so a frozen parameter is asked about once, and not at each use in each step.
+bool is_known_parameter(const Interpreter& python, const at::Tensor& tensor) {
+  thread_local ska::flat_hash_map<const c10::StorageImpl*, WeakStorage> parameters;
+  thread_local size_t next_sweep = 0;
+  if (parameters.count(storage_of(tensor)) > 0) return true;
+  if (!python.is_parameter(tensor)) return false;
+  if (parameters.size() >= next_sweep) {
+    for (auto known = parameters.begin(); known != parameters.end();) {
+      known = known->second.expired() ? parameters.erase(known) : std::next(known);
+    }
+    next_sweep = 2 * parameters.size() + 1;
+  }
+  parameters.emplace(storage_of(tensor), tensor.storage().getWeakStorageImpl());
+  return true;
+}
+
 // Memory that can't be resized is someone else's, who needs no new pointer to write it: a loader refills its NumPy
 // buffers. Weights that are mapped from a file look the same, and are too many to copy, so parameters are trusted.
 bool may_read_in_place(const at::Tensor& tensor, bool is_weight, bool is_saved) {
@@ -39,7 +55,7 @@ bool may_read_in_place(const at::Tensor& tensor, bool is_weight, bool is_saved) 
   const at::Tensor base = base_of(tensor);
   if (!base.is_leaf()) return false;
   if (is_weight && is_own_memory && base.requires_grad()) return true;
-  if (const Interpreter* const python = Interpreter::installed()) return python->is_parameter(tensor);
+  if (const Interpreter* const python = Interpreter::installed()) return is_known_parameter(*python, tensor);
   // LibTorch has no type for parameters.
   return (is_weight || base.requires_grad()) && (is_saved || is_own_memory);
 }
@@ -72,7 +88,8 @@ plan::ValueId ExternalInputs::source_in(c10::StorageImpl* storage) const {
 }
 
 bool ExternalInputs::reads_in_place(const at::Tensor& tensor, bool is_weight) const {
-  if (tensor.device() != device_ || bytes_of(tensor.storage()) <= kConstantBytes) return false;
+  // On an accelerator even a small copy takes a kernel.
+  if (tensor.device() != device_ || (tensor.is_cpu() && bytes_of(tensor.storage()) <= kConstantBytes)) return false;
   const auto found = entries_.find(storage_of(tensor));
   // A version counter is no substitute for a watch: a fused optimiser leaves it as it is.
   return would_hear_of_writes(*storage_of(tensor)) &&
@@ -99,7 +116,8 @@ std::optional<int64_t> ExternalInputs::copy_bytes(const at::Tensor& tensor, bool
 }
 
 TensorArgument ExternalInputs::argument(const at::Tensor& tensor, bool is_weight) {
-  return reads_in_place(tensor, is_weight) ? TensorArgument{View(tensor), read_in_place(tensor)} : copy(tensor);
+  return reads_in_place(tensor, is_weight) ? TensorArgument{View(tensor), read_in_place(tensor, is_weight)}
+                                           : copy(tensor);
 }
 
 void ExternalInputs::watch(c10::StorageImpl& storage, Entry& entry, plan::ValueId source) {
@@ -108,7 +126,7 @@ void ExternalInputs::watch(c10::StorageImpl& storage, Entry& entry, plan::ValueI
   values_[source].borrowed->checks_version = !watch_writes(storage, listener_);
 }
 
-plan::ValueId ExternalInputs::read_in_place(const at::Tensor& tensor) {
+plan::ValueId ExternalInputs::read_in_place(const at::Tensor& tensor, bool is_weight) {
   c10::StorageImpl* const storage = storage_of(tensor);
   Entry& entry = entries_.emplace(storage, Entry{tensor.storage().getWeakStorageImpl()}).first->second;
   if (entry.source != plan::kNone) {
@@ -117,9 +135,9 @@ plan::ValueId ExternalInputs::read_in_place(const at::Tensor& tensor) {
     // An in-place change of its shape moves the version and no byte.
     stop_reading(storage, entry, /*has_old_contents=*/false, {});
   }
-  // A parameter that is read without being saved counts as saved for good. Otherwise a tied embedding table would be
-  // copied as soon as the backward of the output layer let go of it.
-  entry.saves = std::max(entry.saves, 1);
+  entry.is_parameter = entry.is_parameter || entry.saves == 0;
+  entry.is_weight = is_weight;
+  entry.tensor = WeakTensor(base_of(tensor).getIntrusivePtr());
   const plan::ValueId source = values_.add_source(scheduler_, tensor.storage());
   values_[source].borrowed =
       std::make_unique<ValueTable::Borrowed>(ValueTable::Borrowed{bytes_of(tensor.storage()), VersionCheck(tensor)});
@@ -203,21 +221,59 @@ void ExternalInputs::before_write(c10::StorageImpl* storage, c10::Storage snapsh
   stop_reading(storage, found->second, has_original_memory(*storage, found->second), std::move(snapshot));
 }
 
-void ExternalInputs::stop_reading_unsaved() {
-  for (c10::StorageImpl* storage : std::exchange(unsaved_, {})) {
-    const auto found = entries_.find(storage);
-    if (found == entries_.end() || found->second.saves > 0) continue;
-    stop_reading(storage, found->second, has_original_memory(*storage, found->second), {});
-    entries_.erase(found);
-  }
+void ExternalInputs::keep_old_contents(c10::StorageImpl* storage) {
+  const plan::ValueId source = source_in(storage);
+  const Entry& entry = entries_.at(storage);
+  OldContents old{source, entry.storage, *values_[source].borrowed, entry.saves > 0};
+  before_write(storage);
+  if (!values_[source].held || values_[source].borrowed) return;
+  old_contents_bytes_ += bytes_of(values_[source].held);
+  old_contents_.push_back(std::move(old));
 }
 
-void ExternalInputs::forget_latest_unsaved() {
+void ExternalInputs::forgo_old_contents(c10::StorageImpl* storage) {
+  unwatch_writes(*storage, listener_);
+  entries_.at(storage).source = plan::kNone;
+  values_.note_lost_weight();
+}
+
+bool ExternalInputs::give_up_old_contents(bool only_if_seen) {
+  const auto give_up = [&](const OldContents& old) {
+    c10::Storage& held = values_[old.source].held;
+    auto original = old.original.lock();
+    if (!held || !original || original->nbytes() < held.nbytes()) return !held;
+    if (only_if_seen && (!old.was_saved || old.borrowed.version.passes())) return false;
+    held = c10::Storage(std::move(original));
+    values_[old.source].borrowed = std::make_unique<ValueTable::Borrowed>(old.borrowed);
+    values_.note_lost_weight();
+    return true;
+  };
+  if (std::erase_if(old_contents_, give_up) == 0) return false;
+  old_contents_bytes_ = 0;
+  for (const OldContents& old : old_contents_) {
+    if (values_[old.source].held) old_contents_bytes_ += bytes_of(values_[old.source].held);
+  }
+  return true;
+}
+
+bool ExternalInputs::is_parameter(Entry& entry) {
+  if (auto tensor = entry.tensor ? std::exchange(entry.tensor, std::nullopt)->lock() : nullptr; tensor) {
+    entry.is_parameter =
+        entry.is_parameter || may_read_in_place(at::Tensor(std::move(tensor)), entry.is_weight, /*is_saved=*/false);
+  }
+  return entry.is_parameter;
+}
+
+void ExternalInputs::stop_reading_unsaved(bool may_allocate) {
   for (; !unsaved_.empty(); unsaved_.pop_back()) {
     const auto found = entries_.find(unsaved_.back());
-    if (found == entries_.end() || found->second.saves > 0) continue;
-    if (found->second.source != plan::kNone && scheduler_.is_relied_on(found->second.source)) return;
-    stop_reading(found->first, found->second, has_original_memory(*found->first, found->second), {});
+    if (found == entries_.end() || found->second.saves > 0 || found->second.is_parameter) continue;
+    Entry& entry = found->second;
+    if (entry.source != plan::kNone && scheduler_.is_relied_on(entry.source)) {
+      if (!may_allocate) return;
+      if (is_parameter(entry)) continue;
+    }
+    stop_reading(found->first, entry, has_original_memory(*found->first, entry), {});
     entries_.erase(found);
   }
 }

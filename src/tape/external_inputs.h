@@ -6,6 +6,13 @@
 // parameter, and only while writes to it are watched: before a write, the old contents are copied if a replay still
 // needs them. Of any other tensor, a replay reads a private copy, which is made if the tensor is small. An operator
 // with any other input is not replayed.
+//
+// Note [Old weights]
+// A graph that outlives its backward, through `retain_graph=True` or an output that the loss ignores, usually gets no
+// other, and the optimiser's step would have all its weights copied for nothing. So such copies are given up when
+// their room is needed, and replays read the weight itself again. If a backward does come and the weight has changed,
+// the checksums raise. Where no error is wanted, only those copies go for which plain PyTorch would raise too: of a
+// weight that autograd has saved, and whose version has moved since.
 #pragma once
 
 #include <c10/util/flat_hash_map.h>
@@ -47,10 +54,17 @@ class ExternalInputs {
   /// `storage` is about to be written. `snapshot` is a copy of it, if the caller had to make one.
   void before_write(c10::StorageImpl* storage, c10::Storage snapshot = {});
 
-  /// Stops reading in place what autograd had saved and has let go of. It may allocate.
-  void stop_reading_unsaved();
-  /// The same for the latest of those, as far as no replay needs them. It never allocates.
-  void forget_latest_unsaved();
+  /// The same after a backward, where the copy may be given up later. See Note [Old weights].
+  void keep_old_contents(c10::StorageImpl* storage);
+  /// Instead of that, for a copy that there is no room for.
+  void forgo_old_contents(c10::StorageImpl* storage);
+  /// Gives up those copies, or with `only_if_seen`, those of writes that PyTorch has counted. Returns whether any were.
+  bool give_up_old_contents(bool only_if_seen);
+  [[nodiscard]] int64_t old_contents_bytes() const { return old_contents_bytes_; }
+
+  /// Stops reading in place what autograd had saved and has let go of, other than parameters. Unless it `may_allocate`,
+  /// it stops at the first that a replay needs.
+  void stop_reading_unsaved(bool may_allocate);
 
   /// Whether memory that replays read has been freed since the last call, as FSDP frees a block's weights.
   [[nodiscard]] bool notice_freed_memory();
@@ -60,12 +74,22 @@ class ExternalInputs {
     WeakStorage storage;  // keeps the key from being reused
     int saves = 0;
     plan::ValueId source = plan::kNone;
+    /// Replays may read it in place whether or not it is saved. Where that is unknown, `tensor` can tell.
+    bool is_parameter = false;
+    bool is_weight = false;
+    std::optional<WeakTensor> tensor;
     AllocationMark mark;
     plan::ValueId being_refilled = plan::kNone;  // an earlier source, unwatched until its memory has been refilled
   };
   struct Copy {
     c10::Storage constant;
     plan::ValueId source = plan::kNone;
+  };
+  struct OldContents {
+    plan::ValueId source;
+    WeakStorage original;
+    ValueTable::Borrowed borrowed;
+    bool was_saved;
   };
   struct BorrowedSource {
     plan::ValueId source;
@@ -75,7 +99,8 @@ class ExternalInputs {
   [[nodiscard]] bool reads_in_place(const at::Tensor& tensor, bool is_weight) const;
   [[nodiscard]] const Copy* equal_copy(const at::Tensor& tensor) const;
   void watch(c10::StorageImpl& storage, Entry& entry, plan::ValueId source);
-  plan::ValueId read_in_place(const at::Tensor& tensor);
+  plan::ValueId read_in_place(const at::Tensor& tensor, bool is_weight);
+  static bool is_parameter(Entry& entry);
   TensorArgument copy(const at::Tensor& tensor);
   [[nodiscard]] bool has_original_memory(c10::StorageImpl& storage, const Entry& entry) const;
   void stop_reading(c10::StorageImpl* storage, Entry& entry, bool has_old_contents, c10::Storage snapshot);
@@ -89,6 +114,8 @@ class ExternalInputs {
   ska::flat_hash_map<const void*, Copy> copies_;  // by address, which is only a hint: the bytes are compared
   std::vector<c10::StorageImpl*> unsaved_;
   std::vector<plan::ValueId> new_sources_;
+  std::vector<OldContents> old_contents_;
+  int64_t old_contents_bytes_ = 0;
   std::vector<BorrowedSource> borrowed_sources_;
   size_t next_to_check_ = 0;
 };

@@ -9,6 +9,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include <list>
+#include <memory_resource>
 
 #include "tape/value_table.h"
 #include "torch/write_watch.h"
@@ -40,6 +41,7 @@ class LiveStorages {
 
   [[nodiscard]] std::vector<c10::Storage> alive() const;
   [[nodiscard]] int64_t bytes() const { return bytes_; }
+  [[nodiscard]] size_t count() const { return by_last_use_.size(); }
 
  private:
   struct Entry {
@@ -47,13 +49,14 @@ class LiveStorages {
     plan::ValueId value;
     int64_t bytes;
   };
-  using Position = std::list<Entry>::iterator;
+  using Position = std::pmr::list<Entry>::iterator;
 
   bool offer(Position entry, c10::function_ref<bool(plan::ValueId)> take);
 
   const ValueTable& values_;
   std::weak_ptr<WriteListener> listener_;
-  std::list<Entry> by_last_use_;
+  std::pmr::unsynchronized_pool_resource nodes_;
+  std::pmr::list<Entry> by_last_use_{&nodes_};
   Position next_in_turn_ = by_last_use_.end();
   ska::flat_hash_map<const c10::StorageImpl*, Position> positions_;
   int64_t bytes_ = 0;

@@ -33,8 +33,7 @@ class SecondRun final : public Interceptor {
       return call.proceed();
     }
     call.proceed_unseen();
-    if (allocates_zeros_ && rule.work == Work::kAllocation && rule.declared_writes.empty())
-      zero_uninitialised(call.results());
+    if (allocates_zeros_ && rule.only_allocates()) zero_uninitialised(call.results());
   }
 
  private:
@@ -58,11 +57,10 @@ std::function<void(torch::jit::Stack&)> without_traces(const OpaqueCall& opaque)
 
 }  // namespace
 
-RecordedCall::RecordedCall(const Call& call, c10::Device device, std::shared_ptr<const ReplayContext> context)
-    : rule_(&call.rule),
-      arguments_(replace_tensors(call.arguments, [](const at::Tensor&) { return placeholder_tensor(); })),
-      device_(device),
-      context_(std::move(context)) {
+RecordedCall::RecordedCall(const Call& call, c10::Device device, std::shared_ptr<const ReplayContext> context,
+                           std::pmr::memory_resource& arena)
+    : rule_(&call.rule), arguments_(&arena), device_(device), context_(std::move(context)) {
+  append_replacing_tensors(call.arguments, [](const at::Tensor&) { return placeholder_tensor(); }, arguments_);
   if (call.opaque != nullptr) {
     opaque_code_ = without_traces(*call.opaque);
   } else {
@@ -72,7 +70,7 @@ RecordedCall::RecordedCall(const Call& call, c10::Device device, std::shared_ptr
 
 torch::jit::Stack RecordedCall::arguments_from(ValueLookup lookup) const {
   auto next = tensors.begin();
-  torch::jit::Stack stack = replace_tensors(arguments_, [&](const at::Tensor&) {
+  torch::jit::Stack stack = replace_tensors(Arguments(arguments_.data(), arguments_.size()), [&](const at::Tensor&) {
     const auto& [view, value, constant, is_scratch] = *next++;
     if (value != plan::kNone) return view.of(lookup(value));
     if (constant) return view.of(constant);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory_resource>
 
 #include "tape/call.h"
 #include "torch/kernel_state.h"
@@ -41,7 +42,8 @@ struct RecordedCall {
     int64_t bytes;
   };
 
-  RecordedCall(const Call& call, c10::Device device, std::shared_ptr<const ReplayContext> context);
+  RecordedCall(const Call& call, c10::Device device, std::shared_ptr<const ReplayContext> context,
+               std::pmr::memory_resource& arena);
 
   Storages operator()(ValueLookup lookup) const;
 
@@ -56,7 +58,7 @@ struct RecordedCall {
   const OpRule* rule_;
   std::optional<c10::OperatorHandle> op_;
   std::function<void(torch::jit::Stack&)> opaque_code_;  // in the place of `op_`
-  torch::jit::Stack arguments_;                          // with a placeholder for each of `tensors`
+  std::pmr::vector<c10::IValue> arguments_;              // with a placeholder for each of `tensors`
   c10::Device device_;
   std::shared_ptr<const ReplayContext> context_;
 };

@@ -73,7 +73,7 @@ NewValues RecipeWriter::find_new_values(const Call& call, Arguments results) con
   size_t position = 0;
   for_each_tensor(results, [&](const at::Tensor& result) {
     const size_t here = position++;
-    if (!is_plain(result) || result.device() != device_) return;
+    if (!is_plain(result) || result.device() != device_ || here >= call.rule.first_state_result) return;
     if ((here != 0 || call.overwritten == plan::kNone) && !is_new(result)) return;
     outputs.storages.push_back(result.storage());
     outputs.records.push_back({here, View(result), bytes_of(result.storage())});
@@ -137,8 +137,7 @@ std::string_view RecipeWriter::check_inputs(const Call& call, int64_t output_byt
 }
 
 Recipe RecipeWriter::record(const Call& call, const NewValues& outputs, std::vector<plan::ValueId>& inputs) {
-  Recipe recipe = RecordedCall(call, device_, context_);
-  RecordedCall& recorded = *recipe.target<RecordedCall>();  // filled in where it stays: views are slow to move
+  RecordedCall& recorded = calls_.emplace_back(call, device_, context_, arena_);
   recorded.outputs = outputs.records;
   inputs.reserve(call.arguments.size());
   for_each_input(call, [&](const TensorInput& input) {
@@ -153,14 +152,14 @@ Recipe RecipeWriter::record(const Call& call, const NewValues& outputs, std::vec
   recorded.first_output = static_cast<plan::ValueId>(trace_.values.size());
   std::ranges::sort(inputs);
   inputs.erase(std::unique(inputs.begin(), inputs.end()), inputs.end());
-  return recipe;
+  return std::cref(recorded);
 }
 
 ValueTable::Operator RecipeWriter::write(const Call& call, Arguments results, const NewValues& outputs,
                                          std::optional<int64_t> freed_bytes, plan::Op& op) {
   const std::string_view name = call.rule.name;
   if (outputs.storages.empty()) return {name, {}, "it made no new tensor"};
-  const Cost cost = cost_of(call.rule, call.arguments, results);
+  const Cost cost = cost_of(call.rule, call.arguments, results, device_);
   op.seconds = cost.seconds + (call.opaque != nullptr ? call.opaque->cost.seconds : 0);
   op.compute_bound = cost.compute_bound;
   op.is_matrix_product = call.rule.work == Work::kProduct;

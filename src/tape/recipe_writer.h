@@ -1,6 +1,8 @@
 // Whether a call can be replayed, and if so, its recipe.
 #pragma once
 
+#include <deque>
+
 #include "tape/external_inputs.h"
 #include "tape/live_storages.h"
 
@@ -36,6 +38,9 @@ class RecipeWriter {
   const LiveStorages& storages_;
   ExternalInputs& inputs_;
   c10::Device device_;
+  // A step's records die together, and an allocation for each would be a good part of what recording costs.
+  std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::deque<RecordedCall> calls_{&arena_};
   const ReplayContext at_start_;
   std::shared_ptr<const ReplayContext> context_;
   /// For an input that wasn't worth a copy: the outputs that couldn't be replayed for want of it. Keys may be reused,

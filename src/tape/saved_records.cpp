@@ -49,7 +49,7 @@ void SavedRecords::on_autograd_release(SavedId id) {
   if (record.storage != nullptr) inputs_.remove_save(record.storage);
   record.tensor.reset();
   record.input.reset();
-  inputs_.forget_latest_unsaved();  // the next unpack may be a whole checkpointed block away
+  inputs_.stop_reading_unsaved(/*may_allocate=*/false);  // the next unpack may be a whole checkpointed block away
 }
 
 // A node unpacks each tensor once in a backward. Anyone else who asks is reading `_saved_self` or the like.
@@ -74,8 +74,9 @@ at::Tensor SavedRecords::unpack(SavedId id, bool is_last) {
   const bool was_held = static_cast<bool>(values_[record.value].held);
   scheduler_.fetch(record.value, record.by);
   TORCH_CHECK(
-      !record.backward_overwrites_it || !was_held || values_.matches_checksum(record.value), "slimgrad: the input of ",
-      name, " was written through a pointer between forward and backward. Write it after backward, or write a clone.");
+      !record.backward_overwrites_it || !was_held || values_.may_match_checksum(record.value),
+      "slimgrad: the input of ", name,
+      " was written through a pointer between forward and backward. Write it after backward, or write a clone.");
   c10::Storage storage = values_[record.value].held;
   if (record.form == Form::kBits) {
     const OwnOperatorsGuard own;
@@ -84,6 +85,20 @@ at::Tensor SavedRecords::unpack(SavedId id, bool is_last) {
   }
   if (is_last && (record.backward_overwrites_it || record.form == Form::kBits)) unbind(record);
   return record.view.of(std::move(storage));
+}
+
+std::pair<at::Tensor, int64_t> SavedRecords::peek(SavedId id) const {
+  const SavedRecord& record = records_[id];
+  if (record.form == Form::kAsItIs) return {record.tensor.defined() ? record.tensor.tensor_data() : at::Tensor(), 0};
+  if (record.form == Form::kValue && record.value != plan::kNone && values_[record.value].held) {
+    return {record.view.of(values_[record.value].held), 0};
+  }
+  const bool is_number = c10::isFloatingType(record.view.dtype()) || c10::isComplexType(record.view.dtype());
+  TORCH_CHECK(is_number || record.view.dtype() == at::kBool || record.form == Form::kDropped,
+              "slimgrad: nothing can stand in for indices.");
+  const at::Tensor stand_in = record.view.stand_in(device_);
+  flat_view(stand_in.storage(), record.view.dtype()).fill_(1);
+  return {stand_in, bytes_of(stand_in.storage())};
 }
 
 c10::SmallVector<SavedId, 2> SavedRecords::detach(plan::ValueId value) {
@@ -137,7 +152,7 @@ void SavedRecords::pack_signs(plan::ValueId value) {
   const plan::OpId op = values_.add_operator(scheduler_,
                                              {.inputs = {value},
                                               .replayable = true,
-                                              .seconds = traffic_cost(bytes).seconds,
+                                              .seconds = traffic_cost(bytes, device_).seconds,
                                               .baseline = {.forward_bytes = values_.baseline_bytes()}},
                                              {"packing signs", std::move(recipe)}, bits, /*hold=*/true);
   const plan::ValueId packed = scheduler_.trace().ops[op].outputs[0];

@@ -56,6 +56,10 @@ class SavedRecords {
   /// The tensor, or nothing if the PackedTensor holds it. `is_last` says that nobody will ask again.
   at::Tensor unpack(SavedId id, bool is_last);
 
+  /// The same without a replay or any other effect: ones stand in for a tensor that isn't in memory. Also returns the
+  /// bytes that they took. It throws for indices, where no numbers are safe.
+  [[nodiscard]] std::pair<at::Tensor, int64_t> peek(SavedId id) const;
+
   /// Backward reads a saved tensor as it is by then, so records follow their storage through a write: these take them
   /// off the old value, and put them on the new one or, where there is none, on the storage itself.
   c10::SmallVector<SavedId, 2> detach(plan::ValueId value);

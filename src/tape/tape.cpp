@@ -93,6 +93,16 @@ void Tape::before_write(const c10::Storage& storage, c10::Storage snapshot) {
   saved_.attach(detached, plan::kNone, storage);
 }
 
+void Tape::before_late_write(const c10::Storage& storage, int64_t room_bytes, bool only_if_seen) {
+  const plan::ValueId source = inputs_.source_in(storage_of(storage));
+  if (source == plan::kNone || !scheduler_.is_relied_on(source)) return before_write(storage);
+  if (bytes_of(storage) > room_bytes) {
+    inputs_.give_up_old_contents(only_if_seen);
+    if (!only_if_seen && !values_[source].borrowed->was_freed) return inputs_.forgo_old_contents(storage_of(storage));
+  }
+  inputs_.keep_old_contents(storage_of(storage));
+}
+
 void Tape::keep(const c10::Storage& storage) {
   kept_.emplace(storage_of(storage), storage.getWeakStorageImpl());
   if (knows_history_of(storage)) before_write(storage);
@@ -104,10 +114,20 @@ void Tape::forget_unsaved() {
     if (values_[value].saves == 0 && !scheduler_.is_relied_on(value)) before_write(storage);
   }
   scheduler_.forget_discarded();
+  scheduler_.evict_unsaved();
+}
+
+bool Tape::is_search_due() {
+  constexpr size_t kStoragesPerOperator = 32;
+  constexpr size_t kFewStorages = 256;
+  const size_t operators = trace().ops.size() - operators_at_last_search_;
+  if (storages_.count() > kFewStorages + kStoragesPerOperator * operators && operators > 1) return false;
+  operators_at_last_search_ = trace().ops.size();
+  return true;
 }
 
 void Tape::collect_released(bool thorough, bool may_allocate) {
-  if (may_allocate) inputs_.stop_reading_unsaved();
+  if (may_allocate) inputs_.stop_reading_unsaved(/*may_allocate=*/true);
   if (inputs_.notice_freed_memory()) end_block();
   values_.offloads().poll();
   storages_.collect(thorough, [&](plan::ValueId value) {
@@ -211,7 +231,7 @@ void Tape::adopt_clone(Call& call, c10::ArrayRef<Saved*> saved, const plan::Base
     op.overwrites = original;
     how.recipe = [original](ValueLookup lookup) { return Storages{lookup(original)}; };
   } else {
-    op.seconds = traffic_cost(2 * bytes_of(clone)).seconds;
+    op.seconds = traffic_cost(2 * bytes_of(clone), device_).seconds;
     how.recipe = [original, from = View(target), to = View(clone), device = device_](ValueLookup lookup) {
       const OwnOperatorsGuard own;
       return Storages{to.stand_in(device).copy_(from.of(lookup(original))).storage()};
@@ -350,7 +370,13 @@ void Tape::move_on_in_backward() {
   // One node may own the saved tensors of several operators.
   if (std::exchange(borrowing_node_, running_node_id()) != running_node_id()) end_loans();
   collect_released(/*thorough=*/false, /*may_allocate=*/false);
-  inputs_.stop_reading_unsaved();
+  inputs_.stop_reading_unsaved(/*may_allocate=*/true);
+}
+
+bool Tape::notice_end_of_node() {
+  if (borrowing_node_ == running_node_id()) return false;
+  scheduler_.end_node();
+  return true;
 }
 
 at::Tensor Tape::unpack(SavedId id, bool is_last, bool is_recorded) {

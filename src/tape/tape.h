@@ -66,11 +66,21 @@ class Tape {
   /// is put off unless it `may_allocate`.
   void collect_released(bool thorough, bool may_allocate);
 
-  /// Lets go of the program's tensors that no backward needs, so that they are freed when the program drops them.
+  /// Whether a thorough `collect_released` takes little time beside the operators since the last such answer.
+  bool is_search_due();
+
+  /// Lets go of all that autograd hasn't saved: checkpoints, and the program's tensors that no backward needs, so that
+  /// those are freed when the program drops them.
   void forget_unsaved();
 
   /// `storage` is about to be written in a way that we can't follow. `snapshot` is a copy, if the caller made one.
   void before_write(const c10::Storage& storage, c10::Storage snapshot = {});
+
+  /// The same after a backward, with `room_bytes` to spare for a copy. Where that is too little, all such copies are
+  /// given up, or with `only_if_seen`, those of writes that PyTorch has counted. See Note [Old weights].
+  void before_late_write(const c10::Storage& storage, int64_t room_bytes, bool only_if_seen);
+  bool give_up_old_weights(bool only_if_seen) { return inputs_.give_up_old_contents(only_if_seen); }
+  [[nodiscard]] int64_t old_weight_bytes() const { return inputs_.old_contents_bytes(); }
 
   /// Whether `before_write` would need a copy of `storage`.
   [[nodiscard]] bool needs_contents_of(const c10::Storage& storage) const;
@@ -80,8 +90,12 @@ class Tape {
   /// Backward has come to another operator, or to its end. It may allocate.
   void move_on_in_backward();
 
+  /// Whether this thread's backward has left the node that unpacked last. What that node saved may then be evicted.
+  bool notice_end_of_node();
+
   /// With `is_recorded`, the operators that read the result will be recorded too, as in a backward that builds a graph.
   at::Tensor unpack(SavedId id, bool is_last, bool is_recorded);
+  [[nodiscard]] std::pair<at::Tensor, int64_t> peek(SavedId id) const { return saved_.peek(id); }
   void on_autograd_release(SavedId id) { saved_.on_autograd_release(id); }
 
   /// See Note [Checksums].
@@ -94,7 +108,7 @@ class Tape {
   void aim_lower(int64_t bytes);
   void start_verifying() { verify_ = true; }
   void follow(std::shared_ptr<const plan::Plan> plan, bool exact) { scheduler_.follow(std::move(plan), exact); }
-  void make_room(int64_t incoming_bytes) { scheduler_.make_room(incoming_bytes); }
+  bool make_room(int64_t incoming_bytes) { return scheduler_.make_room(incoming_bytes); }
   void begin_backward() { scheduler_.begin_backward(); }
   void set_baseline(plan::OpId op, const plan::Baseline& baseline) { scheduler_.baseline(op) = baseline; }
 
@@ -121,6 +135,9 @@ class Tape {
   [[nodiscard]] int64_t own_bytes() const;
   [[nodiscard]] int64_t baseline_bytes() const { return values_.baseline_bytes(); }
   [[nodiscard]] int64_t program_value_bytes() const { return storages_.bytes(); }
+  [[nodiscard]] size_t program_storage_count() const { return storages_.count(); }
+  /// Of the saved values that are out of memory.
+  [[nodiscard]] int64_t missing_bytes() const { return scheduler_.missing_bytes(); }
 
  private:
   /// A value that the running operator's backward has been given, and may write over or take from us.
@@ -145,6 +162,7 @@ class Tape {
   plan::Goal goal_;
   bool verify_;
   bool block_has_ended_ = false;
+  size_t operators_at_last_search_ = 0;
   std::weak_ptr<WriteListener> listener_;
   ValueTable values_;
   plan::Scheduler scheduler_;

@@ -1,6 +1,7 @@
 #include "tape/value_table.h"
 
 #include <ATen/record_function.h>
+#include <c10/core/StreamGuard.h>
 
 #include <algorithm>
 #include <chrono>
@@ -63,31 +64,29 @@ void ValueTable::take_checksum(plan::ValueId value, const c10::Storage& storage,
   if (slot.stream) order_after(current_stream(device_), *slot.stream);
 }
 
-bool ValueTable::matches_checksum(plan::ValueId value) const {
+bool ValueTable::may_match_checksum(plan::ValueId value) {
   const Slot& slot = slots_[value];
-  return !slot.checksum || *slot.checksum == checksum_of(slot, slot.held);
+  if (!slot.checksum) return true;
+  const Checksum found = checksum_of(slot, slot.held);
+  if (!found.is_on_device()) return *slot.checksum == found;
+  comparisons_.add(*slot.checksum, found, scheduler_.trace().values[value].producer);
+  return true;
 }
 
 void ValueTable::compare(const Checksum& expected, const Checksum& found, plan::OpId op) {
-  if (!found.is_on_device()) {
-    if (expected != found) throw_mismatch(op);
-    return;
-  }
-  const OwnOperatorsGuard own;
-  const at::DisableRecordFunctionGuard unobserved;
-  const at::Tensor marked = expected.differs_on_device(found).mul(op + 1);
-  differing_operator_ =
-      differing_operator_.defined() ? differing_operator_.where(differing_operator_.ne(0), marked) : marked;
+  if (found.is_on_device()) return comparisons_.add(expected, found, op);
+  if (expected != found) throw_mismatch(op);
 }
 
 void ValueTable::check_replays() {
-  if (!differing_operator_.defined()) return;
-  const OwnOperatorsGuard own;
-  const auto marked = std::exchange(differing_operator_, {}).item<int64_t>();
-  if (marked != 0) throw_mismatch(static_cast<plan::OpId>(marked - 1));
+  if (const auto op = comparisons_.take_first_difference()) throw_mismatch(*op);
 }
 
 void ValueTable::throw_mismatch(plan::OpId op) const {
+  TORCH_CHECK(!has_lost_weight_, "slimgrad: backward must recompute ", operators_[op].name,
+              ", but a weight has been changed since an earlier backward of the same graph, and there was no room to "
+              "keep the old one. Discard this backward's gradients. Change weights after the last backward, or give a "
+              "larger budget.");
   TORCH_CHECK(false, "slimgrad: ", operators_[op].name,
               " gave other bits when it was recomputed, so this backward's gradients must be discarded. Since forward, "
               "its result or something that it was computed from has been written through an older NumPy array or "
@@ -159,7 +158,8 @@ void ValueTable::free(plan::ValueId value) {
 bool ValueTable::store(plan::ValueId value) {
   Slot& slot = slots_[value];
   if (bytes_of(slot.held) != scheduler_.trace().values[value].bytes) return false;
-  if (slot.stream) order_after(*slot.stream, current_stream(device_));
+  // The stream that the memory belongs to is the one that must wait for the copy before it reuses it.
+  const c10::OptionalStreamGuard on_its_stream(slot.stream);
   slot.was_offloaded = offloads_.send(value, slot.held);
   return slot.was_offloaded;
 }

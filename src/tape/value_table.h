@@ -79,10 +79,13 @@ class ValueTable final : public plan::Executor {
   /// Makes every replay of `value` check its result against what `storage` holds now. Unless `is_final`, the value
   /// is hashed again if it is evicted while saved.
   void take_checksum(plan::ValueId value, const c10::Storage& storage, bool is_final);
-  /// Whether the value, which is held, still has the bytes that were hashed. It may wait for the device.
-  [[nodiscard]] bool matches_checksum(plan::ValueId value) const;
+  /// Whether the value, which is held, still has the bytes that were hashed. On an accelerator `check_replays` tells.
+  bool may_match_checksum(plan::ValueId value);
   /// On an accelerator a replay doesn't wait for its checksums. This does, and throws if one differed.
   void check_replays();
+
+  /// Replays now read a weight that may have been written. See Note [Old weights].
+  void note_lost_weight() { has_lost_weight_ = true; }
 
   [[nodiscard]] int64_t evicted_bytes() const { return evicted_bytes_; }
   [[nodiscard]] int64_t replay_count() const { return replay_count_; }
@@ -114,7 +117,8 @@ class ValueTable final : public plan::Executor {
   Offloads offloads_;
   std::deque<Slot> slots_;
   std::deque<Operator> operators_;
-  at::Tensor differing_operator_;  // on the device: one more than the id of a replay that differed, or zero
+  DeviceComparisons comparisons_;
+  bool has_lost_weight_ = false;
   int64_t evicted_bytes_ = 0;
   int64_t replay_count_ = 0;
   double replay_seconds_ = 0;

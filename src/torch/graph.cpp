@@ -1,11 +1,13 @@
 #include "torch/graph.h"
 
 #include <ATen/SequenceNumber.h>
+#include <ATen/ops/empty.h>
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/tensor.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -80,6 +82,21 @@ void set_gradient_edge(const at::Tensor& tensor, const GraphEdge& edge) {
 
 const GraphNode* running_node() {
   return torch::autograd::get_current_node().get();
+}
+
+bool backward_reaches(const GraphNode& node) {
+  const auto* const chosen = torch::autograd::get_current_graph_task_exec_info();
+  if (chosen == nullptr || chosen->empty()) return true;
+  const auto found = chosen->find(const_cast<GraphNode*>(&node));
+  return found != chosen->end() && found->second.should_execute();
+}
+
+// The engine picks a node's thread by the device of its gradient.
+void run_on_backward_thread(c10::Device device, std::function<void()> work) {
+  const at::Tensor gradient = at::empty({0}, at::device(device));
+  const auto node = make_node<GradientSink>(gradient, /*keeps_gradient=*/false);
+  before_node(*node, std::move(work));
+  run_backward({node, 0}, gradient);
 }
 
 void run_backward(const GraphEdge& root, const at::Tensor& gradient) {

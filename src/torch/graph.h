@@ -44,6 +44,13 @@ void set_gradient_edge(const at::Tensor& tensor, const GraphEdge& edge);
 /// The node that backward is running on this thread, or null.
 const GraphNode* running_node();
 
+/// Whether the running backward computes a gradient for `node`. One by chosen inputs leaves out what doesn't reach
+/// them.
+bool backward_reaches(const GraphNode& node);
+
+/// Calls `work` on the thread that runs `device`'s part of every backward, and waits for it.
+void run_on_backward_thread(c10::Device device, std::function<void()> work);
+
 /// Runs a backward from `root`, which accumulates into leaves and frees the graph.
 void run_backward(const GraphEdge& root, const at::Tensor& gradient);
 

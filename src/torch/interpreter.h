@@ -25,6 +25,9 @@ class Interpreter {
   /// Whether the program has started threads, other than daemons such as a progress bar's.
   [[nodiscard]] virtual bool has_other_threads() const = 0;
 
+  /// The share of an accelerator's memory that `set_per_process_memory_fraction` allows this process.
+  [[nodiscard]] virtual double allowed_share_of(c10::Device device) const = 0;
+
   /// Null without Python. It lives as long as the process.
   static const Interpreter*& installed();
 };

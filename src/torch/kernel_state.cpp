@@ -46,6 +46,19 @@ void set_reduction(at::CuBLASReductionOption option, Setter set) {
                              option != Option::DisallowReducedPrecisionDisallowSplitK);
 }
 
+template <typename Context>
+int depthwise_kernel_of(const Context& context) {
+  if constexpr (requires { context.cudnnDepthwiseKernel(); }) return static_cast<int>(context.cudnnDepthwiseKernel());
+  return 0;
+}
+
+template <typename Context>
+void set_depthwise_kernel(Context& context, [[maybe_unused]] int kernel) {
+  if constexpr (requires { context.cudnnDepthwiseKernel(); }) {
+    context.setCuDNNDepthwiseKernel(static_cast<decltype(context.cudnnDepthwiseKernel())>(kernel));
+  }
+}
+
 using PrecisionKey = std::pair<at::Float32Backend, at::Float32Op>;
 
 std::array<PrecisionKey, 4> precision_keys(c10::DeviceType device) {
@@ -83,6 +96,7 @@ KernelState::ProcessSettings KernelState::ProcessSettings::current(c10::DeviceTy
   ProcessSettings settings{
       .default_dtype = c10::get_default_dtype_as_scalartype(),
       .deterministic = context.deterministicAlgorithms(),
+      .depthwise_kernel = depthwise_kernel_of(context),
       .reductions = {context.allowFP16ReductionCuBLAS(), context.allowBF16ReductionCuBLAS()},
   };
   for (size_t i = 0; i < kContextFlags.size(); ++i) settings.flags[i] = (context.*kContextFlags[i].get)();
@@ -98,6 +112,7 @@ void KernelState::ProcessSettings::replace(const ProcessSettings& old) const {
   if (deterministic != old.deterministic) {
     context.setDeterministicAlgorithms(deterministic, context.deterministicAlgorithmsWarnOnly());
   }
+  if (depthwise_kernel != old.depthwise_kernel) set_depthwise_kernel(context, depthwise_kernel);
   for (size_t i = 0; i < flags.size(); ++i) {
     if (flags[i] != old.flags[i]) (context.*kContextFlags[i].set)(flags[i]);
   }

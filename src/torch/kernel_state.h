@@ -37,6 +37,7 @@ class KernelState {
   struct ProcessSettings {
     at::ScalarType default_dtype;
     bool deterministic;
+    int depthwise_kernel;  // which of cuDNN's and PyTorch's own, from PyTorch 2.13 on
     std::array<bool, 8> flags;
     std::array<at::Float32Precision, 2> precisions;  // of products and of convolutions, as they take effect
     std::array<at::CuBLASReductionOption, 2> reductions;

@@ -4,6 +4,7 @@
 #include <ATen/DeviceAccelerator.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <dlfcn.h>
 
 #include "torch/kernel_state.h"
 #include "torch/stack.h"
@@ -12,11 +13,22 @@
 namespace slimgrad::detail {
 namespace {
 
+// The driver is loaded by the time that a CUDA stream exists, and needs no header.
+bool asks_driver_if_capturing(const c10::Stream& stream) {
+  using IsCapturing = int (*)(void* stream, int* status);
+  static const auto is_capturing = [] {
+    void* const driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);  // NOLINT(hicpp-signed-bitwise)
+    return reinterpret_cast<IsCapturing>(driver != nullptr ? dlsym(driver, "cuStreamIsCapturing") : nullptr);
+  }();
+  int status = 0;
+  return is_capturing != nullptr && is_capturing(stream.native_handle(), &status) == 0 && status != 0;
+}
+
 // Older releases of PyTorch can't be asked.
 template <typename Backend>
 bool asks_if_capturing(const Backend& backend, const c10::Stream& stream) {
   if constexpr (requires { backend.isStreamCapturing(stream); }) return backend.isStreamCapturing(stream);
-  return false;
+  return stream.device().is_cuda() && asks_driver_if_capturing(stream);
 }
 
 }  // namespace

@@ -26,11 +26,10 @@ inline bool is_argument(const at::Tensor& tensor, c10::ArrayRef<c10::IValue> arg
   return found;
 }
 
-/// A copy of `values` with `replace(tensor)` in place of each tensor that `for_each_tensor` visits.
-template <typename Replace>
-torch::jit::Stack replace_tensors(c10::ArrayRef<c10::IValue> values, const Replace& replace) {
+/// Appends `values` to `result`, with `replace(tensor)` in place of each tensor that `for_each_tensor` visits.
+template <typename Replace, typename Values>
+void append_replacing_tensors(c10::ArrayRef<c10::IValue> values, const Replace& replace, Values& result) {
   const auto is_defined = [](const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); };
-  torch::jit::Stack result;
   result.reserve(values.size());
   for (const c10::IValue& value : values) {
     if (is_defined(value)) {
@@ -45,6 +44,12 @@ torch::jit::Stack replace_tensors(c10::ArrayRef<c10::IValue> values, const Repla
       result.push_back(value);
     }
   }
+}
+
+template <typename Replace>
+torch::jit::Stack replace_tensors(c10::ArrayRef<c10::IValue> values, const Replace& replace) {
+  torch::jit::Stack result;
+  append_replacing_tensors(values, replace, result);
   return result;
 }
 

@@ -62,7 +62,8 @@ at::Tensor lazy_clone_unwatched(c10::DispatchKeySet keys, const at::Tensor& self
   return at::_ops::_lazy_clone::redispatch(keys & kBelowBackendSelect, self);
 }
 
-// An accelerator's allocator ignores this call for the pointer that a trap leaves in the place of its own.
+// Another stream may go on reading the tensor after the program has dropped it, so we must never write over it. Before
+// PyTorch 2.13, the allocator would also ignore this call for the pointer that a trap leaves in the place of its own.
 void record_stream_unwatched(c10::DispatchKeySet keys, at::Tensor& self, c10::Stream stream) {
   if (self.has_storage()) notify_write_listeners(self.storage().unsafeGetStorageImpl());
   at::_ops::record_stream::redispatch(keys & kBelowBackendSelect, self, stream);
@@ -94,7 +95,7 @@ TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
 
 TORCH_LIBRARY_IMPL(aten, BackendSelect, library) {  // the one key that every call has
   library.impl("_lazy_clone", lazy_clone_unwatched);
-  if (kTrapsHoldMemory) library.impl("record_stream", record_stream_unwatched);
+  library.impl("record_stream", record_stream_unwatched);
 }
 
 void notify_write_listeners(c10::StorageImpl* storage) {

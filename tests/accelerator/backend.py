@@ -21,7 +21,7 @@ def load():
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
-        device_count=lambda: 1,
+        device_count=lambda: 2,
         current_device=lambda: 0,
         _is_in_bad_fork=lambda: False,
         manual_seed_all=controls.manual_seed,

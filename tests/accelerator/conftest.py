@@ -19,6 +19,7 @@ import pytest
 import torch
 
 os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/var/tmp")  # /tmp may be in memory, where offloading is refused
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which deterministic algorithms ask for
 
 sys.path.insert(0, str(Path(__file__).parent))
 import backend

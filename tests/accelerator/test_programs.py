@@ -273,15 +273,13 @@ def test_program_saves_memory(device, name, treatment):
     assert getattr(scope.stats(), treatment) > 0
 
 
-@pytest.mark.parametrize("name", ["cumsum", "tuned_convolution"])
-def test_what_may_not_repeat_on_a_gpu_is_kept(device, name, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", name == "tuned_convolution")
-    x, weight = leaf(device, 2, 8, 16, 16), leaf(device, 8, 8, 3, 3)
+def test_what_may_not_repeat_on_a_gpu_is_kept(device):
+    x = leaf(device, 2, 8, 16, 16)
 
     def run(scope):
         with scope:
             y = x.sin()
-            loss = (y.cumsum(1) if name == "cumsum" else F.conv2d(y, weight)).sin().sum()
+            loss = y.cumsum(1).sin().sum()
         return gradients(loss, x)
 
     assert assert_exact(run, "everything").stats().recomputed_ops == 0

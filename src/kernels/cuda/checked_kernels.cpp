@@ -102,6 +102,8 @@ void CheckedKernels::check() {
       compare(dtype, /*offset=*/0);
       compare(dtype, /*offset=*/1);  // misaligned
     }
+    compare_hash(/*offset=*/0);
+    compare_hash(/*offset=*/1);
     state_ = State::kTrusted;
   } catch (const c10::OutOfMemoryError&) {
     state_ = State::kUnchecked;  // no fault of the kernels
@@ -132,6 +134,16 @@ void CheckedKernels::compare(at::ScalarType dtype, int64_t offset) {
   const at::Tensor mask_bits = pack_positive_aten(mask);
   expect("ReLU's backward", Operation::kSelect, x, mask_bits, at::threshold_backward(x, mask.to(dtype), 0));
   expect("dropout's backward", Operation::kScale, x, mask_bits, at::native_dropout_backward(x, mask, kScale), kScale);
+}
+
+void CheckedKernels::compare_hash(int64_t offset) {
+  const at::Tensor values = sample_values(kSampleCount).view(at::kByte).slice(0, 0, -3);
+  const at::Tensor on_host = values.slice(0, offset);
+  const at::Tensor result = at::full({}, 0, at::device(device_).dtype(at::kLong));
+  const char* const error = launch(Operation::kHash, values.to(device_).slice(0, offset), {}, result, 1);
+  TORCH_CHECK(error == nullptr, "a launch failed: ", error);
+  const uint64_t expected = hash_share({.count = on_host.numel(), .x = on_host.const_data_ptr()}, 0, 1);
+  TORCH_CHECK(static_cast<uint64_t>(result.item<int64_t>()) == expected, "its hash differs from the host's");
 }
 
 void CheckedKernels::step_aside(const std::string& reason) {

@@ -46,6 +46,7 @@ class CheckedKernels {
 
   void check();
   void compare(at::ScalarType dtype, int64_t offset);
+  void compare_hash(int64_t offset);
   const char* launch(Operation operation, const at::Tensor& x, const at::Tensor& bits, const at::Tensor& result,
                      double scale);
   void step_aside(const std::string& reason);

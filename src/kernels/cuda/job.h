@@ -19,7 +19,11 @@ enum class Operation {
   kUnpack,  ///< y = bit ? 1 : 0
   kSelect,  ///< y = bit ? x : 0
   kScale,   ///< y = x * (bit ? scale : 0)
+  kHash,    ///< Adds a hash of `count` bytes of x to the 64-bit number at `result`.
 };
+
+/// 2^64 over the golden ratio.
+inline constexpr uint64_t kOddMultiplier = 0x9e3779b97f4a7c15;
 
 enum class Element { kByte, kHalf, kBFloat16, kFloat, kDouble };
 
@@ -96,6 +100,25 @@ SLIMGRAD_HOST_DEVICE void run_thread(const Job& job, int64_t thread) {
   }
 }
 
+/// One thread's part of a hash. Each word is mixed with its position, so the sum doesn't depend on who took which.
+SLIMGRAD_HOST_DEVICE inline uint64_t hash_share(const Job& job, int64_t thread, int64_t threads) {
+  const auto* const bytes = static_cast<const uint8_t*>(job.x);
+  const bool is_aligned = reinterpret_cast<uintptr_t>(bytes) % 8 == 0;
+  uint64_t sum = 0;
+  for (int64_t word = thread; 8 * word < job.count; word += threads) {
+    uint64_t mixed = 0;
+    if (is_aligned && 8 * word + 8 <= job.count) {
+      mixed = reinterpret_cast<const uint64_t*>(bytes)[word];
+    } else {
+      for (unsigned i = 0; i < 8 && 8 * word + i < job.count; ++i) mixed |= uint64_t{bytes[8 * word + i]} << (8 * i);
+    }
+    mixed += kOddMultiplier * static_cast<uint64_t>(word + 1);
+    for (int round = 0; round < 2; ++round) mixed = (mixed ^ (mixed >> 32U)) * kOddMultiplier;
+    sum += mixed ^ (mixed >> 32U);
+  }
+  return sum;
+}
+
 template <typename T, typename Runner>
 void dispatch_operation(const Job& job, const Runner& runner) {
   switch (job.operation) {
@@ -107,10 +130,13 @@ void dispatch_operation(const Job& job, const Runner& runner) {
       return runner.template run<Operation::kSelect, T>(job);
     case Operation::kScale:
       return runner.template run<Operation::kScale, T>(job);
+    case Operation::kHash:
+      return runner.hash(job);
   }
 }
 
-/// Calls `runner.run<operation, T>(job)`. The 16-bit types are CUDA's on a GPU and PyTorch's on the host.
+/// Calls `runner.run<operation, T>(job)` or `runner.hash(job)`. The 16-bit types are CUDA's on a GPU and PyTorch's on
+/// the host.
 template <typename Half, typename BFloat16, typename Runner>
 void dispatch(const Job& job, const Runner& runner) {
   switch (job.element) {

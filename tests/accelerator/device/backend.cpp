@@ -19,8 +19,8 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
-  c10::DeviceIndex deviceCount() const override { return 1; }
-  c10::DeviceIndex getCurrentDevice() const override { return 0; }
+  c10::DeviceIndex deviceCount() const override { return kDevices; }
+  c10::DeviceIndex getCurrentDevice() const override { return device().index(); }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex /*index*/) const override { return default_generator(); }
   at::Generator getNewGenerator(c10::DeviceIndex /*index*/) const override { return new_generator(); }
   bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
@@ -28,6 +28,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 
   // As on CUDA, the storage's materializer hears nothing of it, and its allocator is asked unless the size is zero.
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
+    const c10::DeviceGuard on_its_device(storage.device());
     c10::DataPtr data = bytes == 0 ? c10::DataPtr(nullptr, storage.device()) : storage.allocator()->allocate(bytes);
     begin_kernel(current_stream());
     const size_t kept_bytes = std::min(bytes, storage.nbytes());
@@ -50,7 +51,13 @@ TORCH_LIBRARY(testdev, library) {
   library.def("set_capacity", set_capacity);
   library.def("set_unusable", set_unusable);
   library.def("set_statistics", set_statistics);
+  library.def("set_split", set_split);
+  library.def("set_running_totals", set_running_totals);
+  library.def("set_tuning_differs", set_tuning_differs);
   library.def("take_races", take_races);
+  library.def("take_statistics_reads", take_statistics_reads);
+  library.def("take_host_waits", take_host_waits);
+  library.def("take_rnn_reseed", take_rnn_reseed);
   library.def("manual_seed", [](int64_t seed) { at::Generator(default_generator()).set_current_seed(seed); });
   library.def("get_rng_state", [] { return default_generator().get_state(); });
   library.def("set_rng_state", [](const at::Tensor& state) { at::Generator(default_generator()).set_state(state); });

@@ -6,9 +6,11 @@
 #include <c10/core/CPUAllocator.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <set>
+#include <thread>
 
 #include "device.h"
 #include "generator.h"
@@ -86,21 +88,55 @@ c10::IValue map_tensors(const c10::IValue& value, c10::function_ref<at::Tensor(c
   return list;
 }
 
-size_t workspace_bytes(const std::string& name, c10::ArrayRef<c10::IValue> arguments) {
-  if (!name.starts_with("aten::convolution")) return name.ends_with("mm") ? size_t{32} * 1024 : 0;
-  // With cudnn.benchmark, a thread tries out each new shape in far more memory than the winner needs.
-  thread_local std::set<std::pair<std::string, std::vector<int64_t>>> tuned;
+std::atomic<bool> tuning_differs = false;
+
+struct Algorithm {
+  size_t workspace_bytes = 0;
+  bool rounds_otherwise = false;
+};
+
+// With cudnn.benchmark, a thread tries out each new shape in far more memory than the winner needs. It keeps to its
+// choice for that shape whatever the flag says later.
+Algorithm choose_algorithm(const std::string& name, c10::ArrayRef<c10::IValue> arguments) {
+  if (!name.starts_with("aten::convolution")) return {name.ends_with("mm") ? size_t{32} * 1024 : 0};
+  static const std::thread::id first_thread = std::this_thread::get_id();
+  thread_local std::map<std::pair<std::string, std::vector<int64_t>>, bool> tuned;
   const at::Tensor& input = arguments[0].toTensor();
-  const bool tunes = at::globalContext().benchmarkCuDNN() && tuned.emplace(name, input.sizes().vec()).second;
-  return input.nbytes() * (tunes ? 64 : 1);
+  const std::pair key(name, input.sizes().vec());
+  const bool differs = tuning_differs && name == "aten::convolution" && std::this_thread::get_id() == first_thread;
+  const bool tunes = at::globalContext().benchmarkCuDNN() && tuned.emplace(key, differs).second;
+  return {input.nbytes() * (tunes ? 64 : 1), tuned.contains(key) && tuned.at(key)};
+}
+
+// CUDA's log-softmax sums a row in another order unless it begins at a multiple of 16 bytes.
+void round_by_alignment(const at::Tensor& input, const at::Tensor& result) {
+  if (input.dim() != 2 || !input.is_contiguous()) return;
+  for (int64_t row = 0; row < input.size(0); ++row) {
+    if (reinterpret_cast<uintptr_t>(input[row].const_data_ptr()) % 16 != 0) result[row].mul_(1 + 1.0 / 128);
+  }
+}
+
+std::optional<c10::Device> device_among(c10::ArrayRef<c10::IValue> arguments) {
+  std::optional<c10::Device> found;
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isDevice() && !found) found = argument.toDevice();
+    map_tensors(argument, [&](const at::Tensor& tensor) {
+      TORCH_CHECK(!is_on_device(tensor) || !found || found == tensor.device(),
+                  "Expected all tensors to be on the same device, but found ", *found, " and ", tensor.device());
+      if (is_on_device(tensor)) found = tensor.device();
+      return tensor;
+    });
+  }
+  return found;
 }
 
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const InsideKernel inside;
   const c10::FunctionSchema& schema = op.schema();
   const size_t first = stack->size() - schema.arguments().size();
-  const c10::DataPtr workspace =
-      device_allocator().allocate(workspace_bytes(schema.name(), torch::jit::last(stack, schema.arguments().size())));
+  const c10::OptionalDeviceGuard on_its_device(device_among(torch::jit::last(stack, schema.arguments().size())));
+  const Algorithm algorithm = choose_algorithm(schema.name(), torch::jit::last(stack, schema.arguments().size()));
+  const c10::DataPtr workspace = device_allocator().allocate(algorithm.workspace_bytes);
   begin_kernel(current_stream());
 
   const torch::jit::Stack originals = *stack;  // the aliases own nothing
@@ -123,7 +159,10 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       });
     }
   }
+  const c10::IValue input = schema.name() == "aten::_log_softmax" ? (*stack)[first] : c10::IValue();
   op.callBoxed(stack);
+  if (input.isTensor()) round_by_alignment(input.toTensor(), (*stack)[first].toTensor());
+  if (algorithm.rounds_otherwise) (*stack)[first].toTensor().mul_(1 + 1.0 / 1024);
   aliases.write_back();
   for (size_t i = first; i < stack->size(); ++i) {
     (*stack)[i] = map_tensors((*stack)[i], [&](const at::Tensor& result) { return aliases.result_for(result); });
@@ -136,14 +175,15 @@ void run_as_it_is(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/,
-                 std::optional<at::Device> /*device*/, std::optional<bool> /*pinned*/,
-                 std::optional<at::MemoryFormat> format) {
+                 std::optional<at::Device> on, std::optional<bool> /*pinned*/, std::optional<at::MemoryFormat> format) {
+  const c10::OptionalDeviceGuard on_its_device(on);
   return at::detail::empty_generic(size, &device_allocator(), kDeviceKeys, c10::dtype_or_default(dtype), format);
 }
 
 at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, std::optional<at::ScalarType> dtype,
-                         std::optional<at::Layout> /*layout*/, std::optional<at::Device> /*device*/,
+                         std::optional<at::Layout> /*layout*/, std::optional<at::Device> on,
                          std::optional<bool> /*pinned*/) {
+  const c10::OptionalDeviceGuard on_its_device(on);
   return at::detail::empty_strided_generic(size, stride, &device_allocator(), kDeviceKeys,
                                            c10::dtype_or_default(dtype));
 }
@@ -189,11 +229,17 @@ std::tuple<at::Tensor, at::Tensor> native_dropout(const at::Tensor& input, doubl
   if (!train.value_or(true)) return {input.clone(), at::ones_like(input, at::kBool)};
   at::Tensor mask = at::empty_like(input, at::kBool);
   at::Tensor result = at::empty_like(input);
-  at::mul_out(result, input, mask.bernoulli_(1 - p)).mul_(p == 1 ? 0 : 1 / (1 - p));
+  const double keep = input.scalar_type() == at::kDouble ? 1 - p : static_cast<float>(1 - p);  // unlike in backward
+  at::mul_out(result, input, mask.bernoulli_(1 - p));
+  result.copy_(result.mul(p == 1 ? 0 : 1 / keep));  // in place, the CPU would round the factor to a half first
   return {result, mask};
 }
 
 }  // namespace
+
+void set_tuning_differs(bool differs) {
+  tuning_differs = differs;
+}
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", empty);

@@ -1,5 +1,6 @@
 #include "memory.h"
 
+#include <array>
 #include <cstring>
 #include <map>
 #include <new>
@@ -17,6 +18,7 @@ struct Block {
   std::shared_ptr<void> pages;
   size_t bytes = 0;
   bool pinned = false;
+  c10::DeviceIndex device = 0;
   c10::StreamId owner = 0;
   Moment written;  // at first its allocation: kernels of its stream may still be using the memory until then
   std::vector<c10::StreamId> other_users;
@@ -25,16 +27,20 @@ struct Block {
 /// A freed block that other streams may still be using.
 struct Lingering {
   size_t bytes;
+  c10::DeviceIndex device;
   std::vector<Moment> until;
 };
 
 struct Heap {
   std::map<const void*, Block> blocks;
   std::vector<Lingering> lingering;
-  c10::CachingDeviceAllocator::DeviceStats stats;
+  std::array<c10::CachingDeviceAllocator::DeviceStats, kDevices> stats;
   int64_t capacity = uint64_t{1} << 32U;
   int64_t unusable = 0;
+  int64_t split = 0;
   int64_t races = 0;
+  int64_t statistics_reads = 0;
+  bool keeps_running_totals = true;
   bool keeps_statistics = true;
 };
 
@@ -53,7 +59,8 @@ Block* block_around(const void* address) {
 void* add_block(size_t bytes, bool pinned) {
   void* const address = std::memset(::operator new(bytes, std::align_val_t{kGranule}), kRubbish, bytes);
   const std::shared_ptr<void> pages(address, [](void* data) { ::operator delete(data, std::align_val_t{kGranule}); });
-  heap().blocks.emplace(address, Block{pages, bytes, pinned, current_stream(), now_on(current_stream())});
+  heap().blocks.emplace(address,
+                        Block{pages, bytes, pinned, device().index(), current_stream(), now_on(current_stream())});
   return address;
 }
 
@@ -61,13 +68,13 @@ void free_block(void* address) {
   const auto lock = lock_device();
   const Block block = std::move(heap().blocks.extract(address).mapped());
   if (block.pinned) return;  // PyTorch's host allocators wait for the copies that use a block
-  heap().stats.allocated_bytes[0].decrease(block.bytes);
+  heap().stats[block.device].allocated_bytes[0].decrease(block.bytes);
   if (!block.other_users.empty()) {
-    heap().lingering.push_back({block.bytes});
+    heap().lingering.push_back({block.bytes, block.device});
     for (const c10::StreamId user : block.other_users) heap().lingering.back().until.push_back(now_on(user));
     return;
   }
-  heap().stats.reserved_bytes[0].decrease(block.bytes);
+  heap().stats[block.device].reserved_bytes[0].decrease(block.bytes);
   if (block.pages.use_count() == 1) return;
   const auto reuse = [block] { std::memset(block.pages.get(), kRubbish, block.bytes); };
   if (has_passed(now_on(block.owner))) {
@@ -86,11 +93,11 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     const auto fits = [&] { return static_cast<int64_t>(bytes) <= free_bytes() - heap().unusable; };
     reclaim();
     if (!fits()) emptyCache({});
-    heap().stats.num_ooms += fits() ? 0 : 1;
+    heap().stats[device().index()].num_ooms += fits() ? 0 : 1;
     TORCH_CHECK_WITH(OutOfMemoryError, fits(), "testdev out of memory. Tried to allocate ", bytes, " bytes, with ",
                      free_bytes(), " of ", heap().capacity, " free.");
-    heap().stats.allocated_bytes[0].increase(bytes);
-    heap().stats.reserved_bytes[0].increase(bytes);
+    heap().stats[device().index()].allocated_bytes[0].increase(bytes);
+    heap().stats[device().index()].reserved_bytes[0].increase(bytes);
     void* const address = add_block(bytes, /*pinned=*/false);
     return {address, address, free_block, device()};
   }
@@ -110,28 +117,34 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     reclaim();
   }
 
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*index*/) override {
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
     const auto lock = lock_device();
     TORCH_CHECK(heap().keeps_statistics, "This allocator does not support getDeviceStats.");
-    return heap().stats;
+    ++heap().statistics_reads;
+    auto stats = heap().stats[index];
+    stats.reserved_bytes[0].current += heap().split;
+    stats.inactive_split_bytes[0].current = heap().split;
+    stats.inactive_split[0].current = heap().split / static_cast<int64_t>(kGranule);
+    if (!heap().keeps_running_totals) stats.allocated_bytes[0].reset_accumulated();
+    return stats;
   }
 
-  void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {
+  void resetAccumulatedStats(c10::DeviceIndex index) override {
     const auto lock = lock_device();
-    heap().stats.allocated_bytes[0].reset_accumulated();
-    heap().stats.reserved_bytes[0].reset_accumulated();
-    heap().stats.num_ooms = 0;
+    heap().stats[index].allocated_bytes[0].reset_accumulated();
+    heap().stats[index].reserved_bytes[0].reset_accumulated();
+    heap().stats[index].num_ooms = 0;
   }
 
-  void resetPeakStats(c10::DeviceIndex /*index*/) override {
+  void resetPeakStats(c10::DeviceIndex index) override {
     const auto lock = lock_device();
-    heap().stats.allocated_bytes[0].reset_peak();
-    heap().stats.reserved_bytes[0].reset_peak();
+    heap().stats[index].allocated_bytes[0].reset_peak();
+    heap().stats[index].reserved_bytes[0].reset_peak();
   }
 
-  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex /*index*/) override {
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
     const auto lock = lock_device();
-    return {std::max<int64_t>(free_bytes(), 0), heap().capacity};
+    return {std::max<int64_t>(free_bytes(index), 0), heap().capacity};
   }
 
   bool initialized() override { return true; }
@@ -139,12 +152,14 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 
  private:
-  static int64_t free_bytes() { return heap().capacity - heap().stats.reserved_bytes[0].current; }
+  static int64_t free_bytes(c10::DeviceIndex index = device().index()) {
+    return heap().capacity - heap().split - heap().stats[index].reserved_bytes[0].current;
+  }
 
   static void reclaim() {
     std::erase_if(heap().lingering, [](const Lingering& block) {
       const bool is_idle = std::ranges::all_of(block.until, has_passed);
-      if (is_idle) heap().stats.reserved_bytes[0].decrease(block.bytes);
+      if (is_idle) heap().stats[block.device].reserved_bytes[0].decrease(block.bytes);
       return is_idle;
     });
   }
@@ -208,6 +223,21 @@ void set_unusable(int64_t bytes) {
 void set_statistics(bool kept) {
   const auto lock = lock_device();
   heap().keeps_statistics = kept;
+}
+
+void set_split(int64_t bytes) {
+  const auto lock = lock_device();
+  heap().split = bytes;
+}
+
+void set_running_totals(bool kept) {
+  const auto lock = lock_device();
+  heap().keeps_running_totals = kept;
+}
+
+int64_t take_statistics_reads() {
+  const auto lock = lock_device();
+  return std::exchange(heap().statistics_reads, 0);
 }
 
 int64_t take_races() {

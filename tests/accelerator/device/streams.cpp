@@ -3,6 +3,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <deque>
 
@@ -43,7 +44,10 @@ Timeline& timeline() {
   return *instance;
 }
 
+// The devices share their streams, so only a copy's place differs between them, and not its order.
 thread_local c10::StreamId thread_stream = 0;
+thread_local c10::DeviceIndex thread_device = 0;
+std::atomic<int64_t> host_waits = 0;
 
 void merge(Clock& into, const Clock& from) {
   for (size_t i = 0; i < into.size(); ++i) into[i] = std::max(into[i], from[i]);
@@ -70,34 +74,41 @@ bool poll(Moment moment, const Clock& clock, bool& asked) {
   return !asked;
 }
 
-c10::Stream stream_with(c10::StreamId id) {
-  return c10::Stream(c10::Stream::UNSAFE, device(), id);
+c10::Stream stream_with(c10::Device on, c10::StreamId id) {
+  return c10::Stream(c10::Stream::UNSAFE, on.has_index() ? on : device(), id);
 }
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return kType; }
-  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
+  c10::DeviceIndex deviceCount() const noexcept override { return kDevices; }
   c10::Device getDevice() const override { return device(); }
-  void uncheckedSetDevice(c10::Device /*target*/) const noexcept override {}
-  void setDevice(c10::Device target) const override { TORCH_CHECK(target.index() <= 0, "There is no ", target); }
-
-  c10::Device exchangeDevice(c10::Device target) const override {
-    setDevice(target);
-    return device();
+  void uncheckedSetDevice(c10::Device target) const noexcept override {
+    if (target.has_index()) thread_device = target.index();
   }
 
-  c10::Stream getStream(c10::Device /*device*/) const override { return stream_with(thread_stream); }
-  c10::Stream getDefaultStream(c10::Device /*device*/) const override { return stream_with(0); }
+  void setDevice(c10::Device target) const override {
+    TORCH_CHECK(target.index() < kDevices, "There is no ", target);
+    uncheckedSetDevice(target);
+  }
+
+  c10::Device exchangeDevice(c10::Device target) const override {
+    const c10::Device before = device();
+    setDevice(target);
+    return before;
+  }
+
+  c10::Stream getStream(c10::Device on) const override { return stream_with(on, thread_stream); }
+  c10::Stream getDefaultStream(c10::Device on) const override { return stream_with(on, 0); }
   c10::Stream getStreamFromGlobalPool(c10::Device on, bool /*urgent*/) const override { return getNewStream(on, 0); }
 
-  c10::Stream getNewStream(c10::Device /*device*/, int /*priority*/) const override {
+  c10::Stream getNewStream(c10::Device on, int /*priority*/) const override {
     const auto lock = lock_device();
-    return stream_with(1 + (timeline().handed_out++ % (kStreams - 1)));
+    return stream_with(on, 1 + (timeline().handed_out++ % (kStreams - 1)));
   }
 
   c10::Stream exchangeStream(c10::Stream stream) const override {
-    return stream_with(std::exchange(thread_stream, stream.id()));
+    return stream_with(stream.device(), std::exchange(thread_stream, stream.id()));
   }
 
   bool queryStream(const c10::Stream& stream) const override {
@@ -132,6 +143,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   void synchronizeEvent(void* event) const override {
     const auto lock = lock_device();
+    ++host_waits;
     if (event != nullptr) wait_on_host(event_at(event).moment, event_at(event).clock);
   }
 
@@ -154,6 +166,14 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard)
 
 }  // namespace
+
+c10::Device device() {
+  return {kType, thread_device};
+}
+
+int64_t take_host_waits() {
+  return host_waits.exchange(0);
+}
 
 std::unique_lock<std::recursive_mutex> lock_device() {
   return std::unique_lock(timeline().mutex);
@@ -193,6 +213,7 @@ void begin_kernel(c10::StreamId stream) {
 
 void synchronize(c10::StreamId stream) {
   const auto lock = lock_device();
+  ++host_waits;
   wait_on_host(now_on(stream), timeline().queues[stream].clock);
 }
 

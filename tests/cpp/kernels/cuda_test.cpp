@@ -6,12 +6,14 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "kernels/bits.h"
 #include "kernels/cuda/devices.h"
 #include "kernels/same_bits.h"
+#include "ops/operations.h"
 #include "ops/operator.h"
 
 namespace slimgrad::detail::cuda {
@@ -39,6 +41,13 @@ class HostLauncher final : public Launcher {
       run_thread<kOperation, T>(job, thread);  // as a block
   }
 
+  static void hash(const Job& job) {
+    constexpr int64_t kThreads = 7;
+    for (int64_t thread = 0; thread < kThreads; ++thread) {
+      *static_cast<uint64_t*>(job.result) += hash_share(job, thread, kThreads);
+    }
+  }
+
   std::map<Operation, int> launches;
   std::function<void(Job&)> fault;
   const char* error = nullptr;
@@ -63,7 +72,9 @@ struct HostedKernels {
     };
     expect_same_gradient(call_operator(operator_named("slimgrad::relu"), x)[0].toTensor(), at::relu(x));
     torch::manual_seed(1);
-    const at::Tensor dropped = call_operator(operator_named("slimgrad::native_dropout"), x, 0.3)[0].toTensor();
+    torch::jit::Stack stack{x, 0.3, true};
+    ASSERT_TRUE(substitute_native_dropout(stack));
+    const at::Tensor dropped = stack[0].toTensor();
     torch::manual_seed(1);
     expect_same_gradient(dropped, std::get<0>(at::native_dropout(x, 0.3, true)));
   }
@@ -119,6 +130,26 @@ TEST(CudaKernels, GivePyTorchsGradientsWhereTheLayoutsAgree) {
   EXPECT_TRUE(hosted.warnings.messages.empty());
 }
 
+TEST(CudaKernels, HashTellsAnyBitAndAnyOrderButNoAlignment) {
+  HostedKernels hosted;
+  const auto hash = [&](const at::Tensor& x) {
+    const at::Tensor sum = at::zeros({}, at::kLong);
+    EXPECT_TRUE(hosted.kernels.run(Operation::kHash, x.view(at::kByte), {}, sum));
+    return sum.item<int64_t>();
+  };
+  const at::Tensor bytes = at::arange(101).to(at::kByte);
+  std::set<int64_t> seen{hash(bytes)};
+  for (int64_t bit = 0; bit < 8 * bytes.numel(); ++bit) {
+    const at::Tensor changed = bytes.clone();
+    changed[bit / 8].bitwise_xor_(int64_t{1} << (bit % 8));  // NOLINT(hicpp-signed-bitwise)
+    EXPECT_TRUE(seen.insert(hash(changed)).second) << bit;
+  }
+  const at::Tensor words = at::arange(1, 65, at::kDouble);
+  EXPECT_NE(hash(words), hash(words.neg()));
+  EXPECT_NE(hash(words), hash(words.flip(0)));
+  EXPECT_EQ(hash(bytes.slice(0, 3)), hash(bytes.slice(0, 3).clone()));
+}
+
 TEST(CudaKernels, WrongOnesStepAsideWithOneWarning) {
   const std::map<std::string, std::function<void(Job&)>> faults = {
       {"packing of Bool", [](Job& job) { job.count -= job.count % 8; }},
@@ -128,6 +159,7 @@ TEST(CudaKernels, WrongOnesStepAsideWithOneWarning) {
       // Multiplying differs from selecting only in NaNs and minus zeros.
       {"ReLU's backward",
        [](Job& job) { job.operation = job.operation == Operation::kSelect ? Operation::kScale : job.operation; }},
+      {"its hash", [](Job& job) { job.count -= job.operation == Operation::kHash ? 1 : 0; }},
       {"dropout's backward of Double", [](Job& job) { job.scale = static_cast<float>(job.scale); }},
   };
   for (const auto& [name, fault] : faults) {

@@ -10,12 +10,14 @@
 #include <cstring>
 #include <fstream>
 #include <future>
+#include <list>
 #include <map>
 #include <random>
 
 #include "memory/cpu_allocator.h"
 #include "memory/limit.h"
 #include "memory/meter.h"
+#include "memory/nested_counters.h"
 #include "memory/page_pool.h"
 #include "torch/parallel.h"
 
@@ -251,6 +253,49 @@ TEST_F(FakeRoot, AVersionOneGroupIsMountedAsTheRoot) {
   write("sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n");
   write("sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n");
   EXPECT_EQ(available_host_bytes(root), 4000);
+}
+
+TEST(NestedCounters, AgreeWithCountersThatAreUpdatedOneByOne) {
+  struct Plain {
+    NestedCounters::Counter counter;
+    uint64_t serial = 0;
+    int64_t live = 0;
+    int64_t peak = 0;
+    int64_t threshold = std::numeric_limits<int64_t>::max();
+  };
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a test must repeat
+  const auto below = [&](uint64_t bound) { return static_cast<int64_t>(random() % bound); };
+  NestedCounters counters;
+  std::list<Plain> plain;
+  uint64_t serial = 0;
+  for (int event = 0; event < 20000; ++event) {
+    const int64_t kind = plain.empty() ? 0 : below(event < 10000 ? 9 : 10);
+    const auto picked = std::next(plain.begin(), plain.empty() ? 0 : below(plain.size()));
+    if (kind == 0) {
+      plain.push_back({.serial = ++serial});
+      counters.open(plain.back().counter, serial);
+    } else if (kind == 9 || (kind == 1 && event % 3 > 0)) {
+      counters.close(picked->counter);
+      plain.erase(picked);
+    } else if (kind <= 2) {
+      ASSERT_EQ(counters.live_bytes(picked->counter), picked->live);
+      ASSERT_EQ(counters.take_peak_bytes(picked->counter), std::exchange(picked->peak, picked->live));
+    } else if (kind == 3) {
+      counters.set_threshold(picked->counter, picked->threshold = below(2000));
+    } else if (kind == 4) {
+      NestedCounters::Listeners pressed;
+      counters.find_pressed(100, pressed);
+      ASSERT_EQ(std::ssize(pressed),
+                std::ranges::count_if(plain, [](const Plain& p) { return p.live + 100 > p.threshold; }));
+    } else {
+      const uint64_t up_to = kind == 5 ? serial : below(serial + 1);
+      const int64_t bytes = below(400) - 200;
+      counters.add(up_to, bytes, bytes);
+      for (Plain& each : plain) {
+        if (each.serial <= up_to) each.peak = std::max(each.peak, each.live += bytes);
+      }
+    }
+  }
 }
 
 }  // namespace

@@ -7,9 +7,10 @@ import pickle
 import warnings
 
 import pytest
+import random_loops
 import torch
 import torch.nn.functional as F
-from exactness import differences, state_of
+from exactness import assert_exact, differences, state_of
 from support import memory_of, peak_of, resident_bytes
 from torch import nn
 
@@ -494,3 +495,151 @@ def test_advice_for_a_limit_counts_what_the_process_holds():
         result = loss()
     result.backward()
     assert scope.stats().over_budget_bytes == 0
+
+
+def blocks(depth, width):
+    layers = lambda: (nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))  # noqa: E731
+    return nn.Sequential(*(layer for _ in range(depth) for layer in layers()))
+
+
+def test_attribution_is_not_asked_for_the_gradients_of_the_weights():
+    model, x = blocks(4, 256), torch.randn(32, 256, requires_grad=True)
+    budget = peak_of(lambda: torch.autograd.grad(model(x).sum(), x))
+    slimgrad.slim(model, budget)
+    assert max(peak_of(lambda: torch.autograd.grad(model(x).sum(), x)) for _ in range(2)) <= budget
+    with pytest.raises(slimgrad.BudgetError):
+        slimgrad.slim(model, budget)(x.detach())
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+@pytest.mark.parametrize("views", [2, 3])
+def test_needed_bytes_leaves_room_for_more_calls_of_the_model(views, has_gradients):
+    model, x = blocks(4, 128), torch.randn(384, 128)
+    if has_gradients:
+        model(x).sum().backward()
+    with pytest.raises(slimgrad.BudgetError) as caught:
+        slimgrad.slim(model, "1KiB")(x)
+    slimgrad.slim(model, caught.value.needed_bytes)
+    peak = peak_of(lambda: functools.reduce(torch.mul, (model(x) for _ in range(views))).mean().backward())
+    assert peak <= caught.value.needed_bytes
+
+
+@pytest.mark.parametrize("name", ["circular", "assigned", "maximum", "scan", "special", "quotient"])
+def test_needed_bytes_is_close_to_the_least_that_works_for_formulas_without_a_rule(name):
+    program = random_loops.Program([name] * 6, growth=4, rows=[256], loop="one loss", keeps_gradients=True)
+    with pytest.raises(slimgrad.BudgetError) as caught:
+        program.peaks(1024)
+    needed = caught.value.needed_bytes
+    assert max(program.peaks(needed)) <= needed <= min(1.2 * max(program.peaks("min")), 1.02 * max(program.peaks()))
+
+
+def test_probing_a_formula_runs_no_hook_and_leaves_no_gradient():
+    x, calls = torch.randn(256, 256, requires_grad=True), []
+    with pytest.raises(slimgrad.BudgetError), slimgrad.Scope("1KiB"):
+        y = x.logcumsumexp(1)
+        y.register_hook(calls.append)
+        y.grad_fn.register_hook(lambda *gradients: calls.append(gradients))
+    assert calls == []
+    assert x.grad is None
+
+
+def test_several_losses_keep_the_budget_that_was_advised():
+    model, x = blocks(8, 128), torch.randn(384, 128)
+
+    def loop(scope):
+        for _ in range(3):
+            with scope:
+                losses = [column.square().mean() for column in model(x)[:, :3].unbind(1)]
+            while losses:
+                losses.pop().backward(retain_graph=bool(losses))
+
+    loop(contextlib.nullcontext())
+    with pytest.raises(slimgrad.BudgetError) as caught:
+        loop(slimgrad.Scope("1KiB"))
+    needed = caught.value.needed_bytes
+    assert peak_of(lambda: loop(slimgrad.Scope(needed))) <= needed < 0.4 * peak_of(lambda: loop(torch.enable_grad()))
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
+def test_an_optimiser_after_a_retained_graph_keeps_the_budget(options):
+    model, x = blocks(6, 256), torch.randn(256, 256)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, **options)
+
+    def step():
+        loss = model(x).square().mean()
+        loss.backward(retain_graph=True)
+        optimizer.step()
+
+    step()
+    budget = int(0.3 * peak_of(step))
+    slimgrad.slim(model, budget)
+    assert max(peak_of(step) for _ in range(2)) <= budget
+
+
+def test_without_a_budget_an_optimiser_after_a_retained_graph_takes_no_more_than_plain():
+    model, x = blocks(6, 256), torch.randn(64, 256)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step():
+        loss = model(x).square().mean()
+        loss.backward(retain_graph=True)
+        optimizer.step()
+
+    step()
+    plain = peak_of(step)
+    slimgrad.slim(model, "min")
+    assert max(peak_of(step) for _ in range(2)) <= 1.25 * plain
+
+
+def test_a_backward_that_needs_an_old_weight_without_room_is_an_error():
+    model, x = blocks(6, 256), torch.randn(256, 256)
+    model(x).sum().backward()
+    slimgrad.slim(model, "5MiB")
+    loss = model(x).square().mean()
+    loss.backward(retain_graph=True)
+    for parameter in model.parameters():
+        parameter.data.mul_(2)
+    with pytest.raises(RuntimeError, match="no room to keep the old one"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("build", DEEP)
+def test_an_ample_budget_takes_no_more_than_plain_once_it_is_planned(build):
+    assert train(build, "8GiB")[0][-1] <= train(build)[0][-1] + 2**16  # for the copies of small inputs
+
+
+def test_without_a_budget_a_loop_over_small_tensors_is_left_alone_until_a_large_one():
+    cell, head, x = nn.LSTMCell(16, 32), nn.Linear(32, 8192), torch.randn(200, 16, 16)
+
+    def program(scope):
+        cell.zero_grad()
+        with scope:
+            state = None
+            for row in x:
+                state = cell(row, state)
+            loss = head(state[0]).sin().relu().sum()
+        loss.backward()
+        return state_of(cell)
+
+    rows = assert_exact(program, "free").explain().splitlines()
+    assert len(rows) < 200
+    assert "packed" in rows[-1]
+    assert len(assert_exact(program, "min").explain().splitlines()) > 800
+
+
+@pytest.mark.parametrize("mode", ["min", "8MiB"])
+def test_what_plain_allows_between_two_backwards_needs_no_old_weights(mode):
+    def program(scope):
+        table, model = nn.Embedding(4096, 256), blocks(2, 256)
+        for parameter in (*table.parameters(), *model.parameters()):
+            parameter.grad = torch.zeros_like(parameter)
+        with scope:
+            loss = model(table(torch.arange(128))).square().mean()
+        loss.backward(retain_graph=True, inputs=list(model.parameters()))
+        assert all(parameter.detach().numpy().any() or parameter.dim() == 1 for parameter in model.parameters())
+        if mode == "min":
+            table.weight.detach().mul_(2)  # autograd hasn't saved it
+        loss.backward(inputs=list(model.parameters()))
+        return state_of(model)
+
+    assert_exact(program, mode)

@@ -186,7 +186,7 @@ def test_operators(full):
     tally.conclude(len(entries) + len(OTHER_ENTRIES))
 
     # A mask and an allocation are replayed for the sake of the operator after them, which then is the one reported.
-    listed = {name.removeprefix("aten::") for name in _C.scope.replayable_operators()}
+    listed = {name.removeprefix("aten::") for name, on in _C.scope.listed_operators().items() if on in ("cpu", "all")}
     unproven = listed - tally.replayed - {*ALLOCATORS, "slimgrad::dropout_mask"}
     assert not unproven, " ".join(unproven)
 
