@@ -46,6 +46,9 @@ struct ScopeOptions {
   /// error names the first operator that differs.
   bool verify = false;
   OnOverflow on_overflow = OnOverflow::kRaise;
+  /// Whether results must have plain PyTorch's bits. Without it, sums may be taken in another order, so a tensor that
+  /// is too wide for the budget is computed in tiles and is never whole.
+  bool exact = true;
 };
 
 /// Of one step. Weights and other leaves aren't counted as saved.
@@ -61,6 +64,8 @@ struct ScopeStats {
   int64_t over_budget_bytes = 0;
   int64_t recomputed_ops = 0;
   double recompute_seconds = 0;
+  /// Of the tensors that were computed in tiles, and were never whole.
+  int64_t tiled_bytes = 0;
 };
 
 /// Prints a small table.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
 import numbers
 import os
@@ -77,14 +78,19 @@ def _to_place(offload: object) -> bytes | None:
 
 
 def _load_scope(
-    budget: Size, limit: Size, offload: OffloadTarget, verify: bool, on_overflow: OnOverflow = "raise"
+    budget: Size,
+    limit: Size,
+    offload: OffloadTarget,
+    verify: bool,
+    on_overflow: OnOverflow = "raise",
+    exact: bool = True,
 ) -> "Scope":
     """Pickles refer to this by name. A model must open on a machine that lacks its folder."""
     try:
-        return Scope(budget, limit, offload, verify, on_overflow)
+        return Scope(budget, limit, offload, verify, on_overflow, exact)
     except ValueError as error:
         warnings.warn(f"{error} This copy of the scope won't offload.", stacklevel=1)
-        return Scope(budget, limit, None, verify, on_overflow)
+        return Scope(budget, limit, None, verify, on_overflow, exact)
 
 
 _limited_scopes: "weakref.WeakSet[Scope]" = weakref.WeakSet()
@@ -119,6 +125,8 @@ class Scope(_C.Block):
         verify: Checks every replayed operator, and not only saved tensors, so that an error names the first to differ.
         on_overflow: For a step that can't fit, "raise" gives a `BudgetError`. With "warn" the step runs in as little
             memory as it can, and warns if no earlier step was as far over.
+        exact: Whether results must have plain PyTorch's bits. With False, sums may be taken in another order, so a
+            tensor that is too wide for the budget, such as a language model's logits, is computed in tiles.
     """
 
     @runs_eagerly
@@ -129,24 +137,27 @@ class Scope(_C.Block):
         offload: OffloadTarget = None,
         verify: bool = False,
         on_overflow: OnOverflow = "raise",
+        exact: bool = True,
     ) -> None:
         if budget is not None and limit is not None:
             raise ValueError(f"slimgrad: give a budget or a limit, not both (budget={budget!r}, limit={limit!r}).")
-        check_flags("Scope", verify=verify)
+        check_flags("Scope", verify=verify, exact=exact)
         if not isinstance(on_overflow, str) or on_overflow not in ("raise", "warn"):
             raise ValueError(f'slimgrad: on_overflow={on_overflow!r} is not known. Give "raise" or "warn".')
-        self._arguments = budget, limit, offload, verify, on_overflow
+        self._arguments = budget, limit, offload, verify, on_overflow, exact
         self._native = _C.scope.Scope(
             _to_bytes("budget", budget, "min", _C.scope.MIN_BUDGET),
             _to_bytes("limit", limit, "auto", _C.scope.AUTO_LIMIT),
             _to_place(offload),
             bool(verify),
             on_overflow == "warn",
+            bool(exact),
         )
         if limit is not None:
             _limited_scopes.add(self)
             _watch_optimizers()
         self._has_goal = budget is not None or limit is not None
+        self._holds_in_evaluation = limit is not None or (self._has_goal and not exact)
         self._key = str(next(_serial_numbers))
         scopes_by_key[self._key] = self
 
@@ -181,11 +192,11 @@ class Scope(_C.Block):
         return Scope if self._arguments[2] is None else _load_scope, self._arguments  # a copy learns for itself
 
     def __repr__(self) -> str:
-        names = "budget", "limit", "offload", "verify", "on_overflow"
+        parameters = list(inspect.signature(Scope.__init__).parameters.values())[1:]
         given = [
-            f"{name}={value!r}"
-            for name, value in zip(names, self._arguments, strict=True)
-            if value and value != "raise"
+            f"{parameter.name}={value!r}"
+            for parameter, value in zip(parameters, self._arguments, strict=True)
+            if value != parameter.default
         ]
         return f"Scope({', '.join(given)})"
 

@@ -47,8 +47,8 @@ _thread = _Thread()
 
 
 def _applies(scope: Scope) -> bool:
-    """A budget is for training, but a limit holds in evaluation too."""
-    return torch.is_grad_enabled() or (scope._has_limit and torch._C._current_graph_task_id() == -1)
+    """A budget is for training, but a limit and tiles hold in evaluation too."""
+    return torch.is_grad_enabled() or (scope._holds_in_evaluation and torch._C._current_graph_task_id() == -1)
 
 
 def parts_enter_scopes() -> bool:
@@ -349,16 +349,17 @@ def slim(model: _ModuleT, budget: Size = None, **scope_options: Any) -> _ModuleT
     """Runs each call of `model`, or of a module in it, in a `Scope(budget, **scope_options)`. Returns the same object.
 
     Its type, parameter names, state dict and the signature of its `forward` stay as they are. A second call replaces
-    the options. Without grad mode, only a limit applies. Given a `DataParallel` or `DistributedDataParallel`, it
+    the options. Without grad mode, only a limit and tiles apply. Given a `DataParallel` or `DistributedDataParallel`, it
     slims the module inside.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"slimgrad.slim takes a torch.nn.Module, not {type(model).__name__}. For other code, use a Scope."
         )
-    if unknown := sorted(scope_options.keys() - {"limit", "offload", "verify", "on_overflow"}):
+    if unknown := sorted(scope_options.keys() - {"limit", "offload", "verify", "on_overflow", "exact"}):
         raise TypeError(
-            f"slimgrad.slim has no option {unknown[0]!r}. It takes budget, limit, offload, verify and on_overflow."
+            f"slimgrad.slim has no option {unknown[0]!r}. It takes budget, limit, offload, verify, on_overflow "
+            "and exact."
         )
     _attach(_inside_wrapper(model), Scope(budget, **scope_options))
     return model

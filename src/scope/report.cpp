@@ -91,9 +91,9 @@ Report Report::joined_with(const Report& other) const {
   for (const auto field : {&ScopeStats::peak_bytes, &ScopeStats::over_budget_bytes}) {
     joined.stats.*field = std::max(stats.*field, other.stats.*field);
   }
-  for (const auto field :
-       {&ScopeStats::plain_saved_bytes, &ScopeStats::kept_bytes, &ScopeStats::dropped_bytes, &ScopeStats::packed_bytes,
-        &ScopeStats::recomputed_bytes, &ScopeStats::offloaded_bytes, &ScopeStats::recomputed_ops}) {
+  for (const auto field : {&ScopeStats::plain_saved_bytes, &ScopeStats::kept_bytes, &ScopeStats::dropped_bytes,
+                           &ScopeStats::packed_bytes, &ScopeStats::recomputed_bytes, &ScopeStats::offloaded_bytes,
+                           &ScopeStats::recomputed_ops, &ScopeStats::tiled_bytes}) {
     joined.stats.*field += other.stats.*field;
   }
   joined.stats.recompute_seconds += other.stats.recompute_seconds;
@@ -123,6 +123,7 @@ std::ostream& operator<<(std::ostream& out, const ScopeStats& stats) {
                                       {"  packed", format_bytes(stats.packed_bytes)},
                                       {"  recomputed", format_bytes(stats.recomputed_bytes)},
                                       {"  offloaded", format_bytes(stats.offloaded_bytes)},
+                                      {"tiled", format_bytes(stats.tiled_bytes)},
                                       {"recomputed operators", std::to_string(stats.recomputed_ops)},
                                       {"recompute time", seconds.str()}},
                                      "lr");

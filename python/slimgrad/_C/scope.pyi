@@ -16,6 +16,7 @@ class ScopeStats:
     packed_bytes: int
     recomputed_bytes: int
     offloaded_bytes: int
+    tiled_bytes: int
     over_budget_bytes: int
     recomputed_ops: int
     recompute_seconds: float
@@ -27,7 +28,14 @@ class Entered:
 
 class Scope:
     def __init__(
-        self, budget_bytes: int | None, limit_bytes: int | None, offload: bytes | None, verify: bool, warns: bool, /
+        self,
+        budget_bytes: int | None,
+        limit_bytes: int | None,
+        offload: bytes | None,
+        verify: bool,
+        warns: bool,
+        exact: bool,
+        /,
     ) -> None: ...
     def enter(self, wrapper: object, /) -> Entered: ...
     def stats(self, worst: bool, /) -> ScopeStats: ...
