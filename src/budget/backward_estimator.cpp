@@ -4,6 +4,7 @@
 #include <c10/util/hash.h>
 
 #include <algorithm>
+#include <queue>
 
 #include "torch/autograd_state.h"
 #include "torch/graph.h"
@@ -81,8 +82,7 @@ class DryRun {
         if (start.is_new(*edge.function) || older_nodes_left-- > 0) roots.push_back(edge.function.get());
       }
     }
-    std::ranges::sort(roots, std::greater(), &GraphNode::sequence_nr);
-    return roots;
+    return in_engines_order(roots);
   }
 
   [[nodiscard]] bool is_loss(GraphNode& node) {
@@ -111,8 +111,16 @@ class DryRun {
   /// Returns the peak while `node` runs and hands its results on. `probed` may be null.
   int64_t run(GraphNode& node, int64_t forward_workspace_bytes, const NodeBytes* probed, bool takes_any_strides) {
     if (!states_[&node].is_wanted) return live_;
-    const NodeRule rule = rule_of(node, caution_);
+    const auto* const described = dynamic_cast<const SelfDescribedNode*>(&node);
+    const auto memory = described != nullptr ? described->memory() : SelfDescribedNode::Memory{kNew, node.num_outputs()};
+    const NodeRule rule = described != nullptr ? NodeRule{memory.result} : rule_of(node, caution_);
     std::vector<Gradient> incoming = std::move(states_[&node].gradients);
+    const bool has_gradient = std::ranges::any_of(incoming, [](const Gradient& each) { return each.block != nullptr; });
+    const size_t gradient_count = !has_gradient && states_[&node].is_passed_by ? 0 : memory.gradient_count;
+    for (size_t i = gradient_count; i < node.num_outputs(); ++i) {
+      if (wants(node.next_edge(i))) deliver(node.next_edge(i), {});
+    }
+    if (gradient_count == 0 && node.num_outputs() > 0) return live_;
     if (incoming.empty() && node.num_inputs() > 0) incoming.push_back(allocate(gradient_bytes(node, 0)));
     int64_t incoming_bytes = 0;
     for (size_t i = 0; i < incoming.size(); ++i) incoming_bytes += incoming[i].block ? gradient_bytes(node, i) : 0;
@@ -122,7 +130,7 @@ class DryRun {
     if (std::ranges::any_of(node.next_edges(), is_left_out)) probed = nullptr;
     const bool is_measured = probed != nullptr && probed->result_bytes.size() == node.num_outputs();
 
-    std::vector<Gradient> results(node.num_outputs());
+    std::vector<Gradient> results(gradient_count);
     const int64_t live_before = live_;
     int64_t unreduced_bytes = 0;
     for (size_t i = 0; i < results.size(); ++i) {
@@ -137,7 +145,7 @@ class DryRun {
       if (bytes < incoming_bytes && rule.result == kBroadcast) unreduced_bytes += incoming_bytes;
       if (is_measured && probed->result_bytes[i] > bytes) unreduced_bytes += probed->result_bytes[i];
     }
-    peak_ = live_ + unreduced_bytes;
+    peak_ = live_ + unreduced_bytes + memory.temporary_bytes;
     if (!is_measured) {
       peak_ += temporary_bytes_of(node, rule, caution_, incoming_bytes, live_ - live_before, forward_workspace_bytes);
     }
@@ -145,7 +153,7 @@ class DryRun {
     // Many kernels begin with contiguous().
     const bool is_strided =
         !incoming.empty() && !incoming[0].contiguous && (incoming[0].whole || caution_ == Caution::kHigh);
-    if (rule.result == kNew && is_strided && !takes_any_strides) peak_ += incoming_bytes;
+    if (rule.result == kNew && is_strided && !takes_any_strides && described == nullptr) peak_ += incoming_bytes;
     incoming.clear();
     for (size_t i = 0; i < results.size(); ++i) {
       if (results[i].block) deliver(node.next_edge(i), std::move(results[i]));
@@ -160,8 +168,28 @@ class DryRun {
   struct State {
     int producers = 0;
     bool is_wanted = true;
+    bool is_passed_by = false;  // a node that leads here has sent nothing
     std::vector<Gradient> gradients;
   };
+
+  // A node's number is usually above those of the nodes that it leads to, but not where a deferred tensor was made whole.
+  std::vector<GraphNode*> in_engines_order(const std::vector<GraphNode*>& nodes) {
+    ska::flat_hash_map<GraphNode*, int> waiting;
+    std::priority_queue<std::pair<uint64_t, GraphNode*>> ready;
+    for (GraphNode* node : nodes) {
+      if ((waiting[node] = states_[node].producers) == 0) ready.emplace(node->sequence_nr(), node);
+    }
+    std::vector<GraphNode*> order;
+    while (!ready.empty()) {
+      order.push_back(ready.top().second);
+      ready.pop();
+      for (const auto& edge : order.back()->next_edges()) {
+        const auto next = waiting.find(edge.function.get());
+        if (next != waiting.end() && --next->second == 0) ready.emplace(next->first->sequence_nr(), next->first);
+      }
+    }
+    return order;
+  }
 
   bool wants(const GraphEdge& edge) { return edge.is_valid() && states_[edge.function.get()].is_wanted; }
 
@@ -185,14 +213,16 @@ class DryRun {
     state.gradients.resize(std::max<size_t>(state.gradients.size(), edge.input_nr + 1));
     Gradient& sum = state.gradients[edge.input_nr];
     const bool is_first = !sum.block;
-    if (is_first) {
+    if (!gradient.block) {
+      state.is_passed_by = true;
+    } else if (is_first) {
       sum = std::move(gradient);
     } else if (sum.block.use_count() > 1 || sum.is_view) {  // else the engine adds in place
       sum = allocate(gradient_bytes(*edge.function, edge.input_nr));
     }
     if (--state.producers > 0) return;
     const at::Tensor weight = leaf_of(*edge.function);
-    if (!weight.defined()) return;
+    if (!weight.defined() || !sum.block) return;
     if (weight.grad().defined()) {
       accumulated_ += is_first ? gradient_bytes(*edge.function, 0) : 0;
       sum = {};

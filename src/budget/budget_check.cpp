@@ -16,6 +16,7 @@ namespace {
 // On top of the least budget by the estimates, since they are estimates.
 constexpr double kSpareShare = 1.0 / 16;
 constexpr double kSpareShareAtPlainsPeak = 1.0 / 256;
+constexpr double kGrowthWithTiles = 1;  // a larger budget gets larger tiles, which take up to half of what is added
 constexpr double kMostShareOfMoreResults = 1.0 / 4;  // a model whose result is most of the step is seldom called twice
 
 /// "the backward of convolution in layer1.0.conv3 needs 245 MiB at once"
@@ -92,7 +93,14 @@ bool may_fit_budget(Tape& tape, const MemoryProfile& memory, bool forward_counts
 BudgetError budget_error(Tape& tape, MemoryProfile& memory, std::span<const ModulePath> modules,
                          const ScopeOptions& options) {
   const int64_t budget_bytes = tape.goal().budget_bytes;
-  const int64_t needed_bytes = find_needed_bytes(tape, memory, options);
+  int64_t needed_bytes = find_needed_bytes(tape, memory, options);
+  std::string tiles_advice;
+  if (!options.exact) {
+    needed_bytes = parse_bytes(format_bytes(needed_bytes + plan::share_of(needed_bytes - budget_bytes, kGrowthWithTiles)));
+  } else if (const auto bytes = least_tiled_budget(tape.trace(), memory.tile_roles(), needed_bytes)) {
+    tiles_advice = c10::str(" With exact=False, which computes wide tensors in tiles, a budget of about ",
+                            format_bytes(*bytes), " would do.");
+  }
   memory.estimate_backward(tape, MemoryProfile::Outlook::kLeast);
   const std::string bottleneck =
       describe_bottleneck(tape, modules) + (tape.device().is_cpu() ? "" : " on " + tape.device().str());
@@ -110,7 +118,7 @@ BudgetError budget_error(Tape& tape, MemoryProfile& memory, std::span<const Modu
                has_limit ? ", which is what the limit leaves," : "",
                " is too small, so the step would run out of memory. Apart from what can't be recomputed in good time, ",
                bottleneck, ". Raise the ", has_limit ? "limit by " : "budget to ", format_bytes(advised_bytes),
-               ", or lower the batch size."),
+               ", or lower the batch size.", tiles_advice),
       needed_bytes);
 }
 

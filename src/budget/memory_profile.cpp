@@ -111,6 +111,8 @@ void MemoryProfile::after_forward(const Tape& tape, plan::OpId op, const Call* c
   const int64_t untracked_bytes = tape.baseline_bytes() - tape.program_value_bytes();
   entries_.resize(op, {untracked_bytes, entries_.empty() ? -1 : entries_.back().recomputed_bytes});
   entries_.push_back({.untracked_bytes = untracked_bytes, .has_saved = call != nullptr && call->has_saved});
+  tile_roles_.resize(op);
+  tile_roles_.push_back(call != nullptr ? tile_role_of(*call, results) : TileRole::kNone);
   last_op_ = op;
   in_backward_ = false;
 }

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "budget/backward_estimator.h"
+#include "budget/tiled_estimate.h"
 #include "memory/meter.h"
 #include "tape/tape.h"
 #include "torch/graph.h"
@@ -119,6 +120,8 @@ class MemoryProfile {
   /// The baselines of the tape's operators, with backward's as they were measured.
   [[nodiscard]] std::vector<plan::Baseline> measured(const Tape& tape) const;
 
+  [[nodiscard]] std::span<const TileRole> tile_roles() const { return tile_roles_; }
+
  private:
   struct Entry {
     int64_t untracked_bytes = 0;    // live after the operator, but no value of the tape
@@ -138,6 +141,7 @@ class MemoryProfile {
   bool has_assumed_ = false;
   bool distrusts_precedents_ = false;
   BackwardEstimator estimator_;
+  std::vector<TileRole> tile_roles_;  // by operator
   std::vector<Entry> entries_;
   int64_t peak_bytes_ = 0;
   int64_t highest_bytes_ = 0;

@@ -41,7 +41,7 @@ std::span<const OpRow> convolution_rows() {
         .need = need_of_convolution,
         .explicit_substitute = substitute_convolution,
         .result_size = ResultSize::kConvolved}},
-      {"slimgrad::convolution",
+      {"slimgrad::convolution slimgrad::convolution_in_tiles",
        {.repeats_on = kAll, .work = Work::kConvolution, .weight = 1, .result_size = ResultSize::kConvolved}},
       {"_convolution", {.need = need_of_convolution, .result_size = ResultSize::kConvolved}},
       {"max_pool1d", kMaxPool<1>},

@@ -32,6 +32,21 @@ struct NodeRule {
   }
 };
 
+/// A node of ours whose memory doesn't follow from its kind.
+class SelfDescribedNode {
+ public:
+  struct Memory {
+    NodeRule::Result result;
+    /// Its later edges get a gradient only where a hook or the like asks for one.
+    size_t gradient_count;
+    /// Beside its results. It is negative where those were made in forward.
+    int64_t temporary_bytes;
+  };
+
+  virtual ~SelfDescribedNode() = default;
+  [[nodiscard]] virtual Memory memory() const = 0;
+};
+
 /// What a node without a row is assumed to take: no temporaries, as much as most formulas, or as much as nearly all.
 enum class Caution { kNone, kUsual, kHigh };
 

@@ -120,6 +120,8 @@ OpRule make_rule(const c10::OperatorHandle& op) {
     rule.repeats_on = Devices::kAll;
     rule.work = Work::kTranscendental;
   }
+  rule.tiles = rule.is_aten && op.hasTag(at::Tag::pointwise) && !rule.draws ? Tiles::kPointwise : tiles_of(name);
+  if (!rule.declared_writes.empty() && !rule.is_in_place) rule.tiles = Tiles::kNever;
   if (!rule.is_builtin) rule.repeats_on = Devices::kAll;  // each call is checked: see Note [Code that we can't see]
   if (op.hasTag(at::Tag::nondeterministic_bitwise) && rule.work == Work::kUnknown) rule.repeats_on = Devices::kNone;
   if (!schema.overload_name().empty()) {  // these are written for the arguments of the main overload

@@ -66,6 +66,27 @@ enum class ResultSize {
 /// What one of our operators saves in a smaller form than PyTorch's.
 enum class Compacts { kNothing, kMask, kIndices };
 
+/// How a part of an operator's result follows from parts of its arguments. See tiles/deferring.h.
+enum class Tiles {
+  kNever,
+  kPointwise,
+  kAlongDims,  ///< It needs the whole of the dimensions that its argument `dim` names.
+  kSum,        ///< Likewise, and without `dim` it adds up all elements.
+  kMean,
+  kProduct,
+  kReshape,  ///< Its result takes the place of its argument.
+  kConcatenation,
+  kSelect,
+  kIndex,
+  kGather,
+  kScatterAdd,
+  kIndexAdd,
+  kElementLoss,
+  kClassLoss,
+  kDropout,
+  kConvolution,
+};
+
 /// What a row says of its operators, with all their overloads. The defaults are the rule of an ATen operator that has
 /// no row: the operator sweep in the tests shows that those repeat on the CPU.
 struct OpFacts {
@@ -125,6 +146,7 @@ struct OpRule : OpFacts {
   /// that it takes can be trusted. Many take one just to read.
   bool is_builtin = false;
   bool is_aten = false;
+  Tiles tiles = Tiles::kNever;
   bool is_view = false;
   /// It is `detach`, whose result autograd takes for a tensor of its own.
   bool detaches = false;

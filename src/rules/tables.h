@@ -25,6 +25,9 @@ std::span<const OpRow> random_rows();
 std::span<const OpRow> loss_rows();
 std::span<const OpRow> cuda_rows();
 
+/// It takes the operator's whole name.
+Tiles tiles_of(std::string_view name);
+
 // What rows of several families share.
 
 /// For a backward that reads only the shape of the operator's first argument.

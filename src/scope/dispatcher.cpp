@@ -4,6 +4,8 @@
 
 #include "scope/call_monitor.h"
 #include "scope/record_operator.h"
+#include "scope/tiling_calls.h"
+#include "tiles/deferring.h"
 #include "torch/kernel_state.h"
 #include "torch/stack.h"
 
@@ -231,11 +233,16 @@ void ScopeDispatcher::route(const OperatorCall& call, const OpRule& rule, Thread
     if (!rule.is_view) step_->note_skipped(call.results());
     return;
   }
+  const bool may_tile = may_begin_tiles(*step_);
+  if (may_tile && !call.awaits_autocast()) {
+    const int64_t bytes = tiles::widened_bytes(rule, call.arguments());
+    if (bytes > 0 && select_step_for(call.arguments()) && try_tiles(*std::shared_ptr(step_), call, rule, bytes)) return;
+  }
   const bool is_recorded = is_recording(mode);
   if (is_recorded && mode == ThreadMode::kForward && rule.substitute != nullptr && try_substitute(call, rule)) return;
   if ((is_recorded || CallMonitor::is_in_call()) && ((rule.is_wrapper && is_intercepting()) || call.decomposes()))
     return call.proceed();
-  if (CallMonitor::looks_into(rule)) return call.proceed();
+  if (CallMonitor::looks_into(rule) || (may_tile && call.decomposes())) return call.proceed();
   if (!is_recorded || rule.is_view || !select_step_for(call.arguments())) return call.proceed_unseen();
   record_operator(std::shared_ptr<Step>(step_), call, rule);
 }

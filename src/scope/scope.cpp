@@ -3,6 +3,7 @@
 #include "scope/dispatcher.h"
 #include "scope/entry.h"
 #include "scope/state.h"
+#include "tiles/deferred.h"
 
 namespace slimgrad {
 
@@ -49,6 +50,7 @@ void Scope::Guard::abandon() noexcept {
 }
 
 at::Tensor keep(const at::Tensor& tensor) {
+  detail::tiles::make_whole(tensor);
   const auto step = detail::ScopeDispatcher::current_step();
   if (step != nullptr && tensor.defined() && detail::is_plain(tensor)) step->keep(tensor);
   return tensor;

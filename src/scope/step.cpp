@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 
 #include "plan/liveness.h"
+#include "plan/planner.h"
 #include "scope/call_monitor.h"
 #include "scope/state.h"
 
@@ -45,6 +46,7 @@ std::shared_ptr<Step> Step::start(const std::shared_ptr<ScopeState>& scope, c10:
   step->as_listener_ = step;
   step->tape_.emplace(Tape::Options{device, goal, scope->offload_backend(), scope->options().verify,
                                     [self = step.get()] { return self->memory_.live_bytes_of(*self->tape_); }, step});
+  step->is_exact_ = scope->options().exact;
   step->overflow_.add_scope(scope, goal.budget_bytes);
   step->adopt_goal();
   if (const int64_t bytes = step->plans_.take_aim_bytes(); bytes > 0 && bytes < goal.budget_bytes) step->aim_at(bytes);
@@ -64,6 +66,7 @@ void Step::join(const std::shared_ptr<ScopeState>& scope) {
   if (is_finished_ || std::ranges::find(scopes_, scope) != scopes_.end()) return;
   scopes_.push_back(scope);
   scope->begin(shared_from_this());
+  if (scope->options().exact) is_exact_ = true;
   if (scope->options().verify) tape_->start_verifying();
   const plan::Goal inner = scope->goal_on(device_);
   overflow_.add_scope(scope, inner.budget_bytes);
@@ -90,7 +93,7 @@ void Step::adopt_goal() {
   const plan::Goal& goal = tape_->goal();
   has_goal_ = goal.kind != plan::Goal::Kind::kFree;
   has_budget_ = goal.budget_bytes > 0;
-  level_bytes_ = goal.budget_bytes;
+  level_bytes_ = stated_bytes_ = goal.budget_bytes;
   listen_for_pressure();
 }
 
@@ -257,6 +260,7 @@ Report Step::report() {
 
 Report Step::make_current_report(int64_t peak_bytes) const {
   Report report = make_report(*tape_, modules_, peak_bytes);
+  report.stats.tiled_bytes = *tiled_bytes_;
   if (overflow_.has_limit()) report.stats.over_budget_bytes = overflow_.over_bytes();
   return report;
 }
@@ -279,7 +283,12 @@ void Step::finish_locked() {
   if (log_entry_) {
     plan::Trace trace = measured.empty() ? plan::Trace() : tape_->trace();
     for (size_t op = 0; op < measured.size(); ++op) trace.ops[op].baseline = measured[op];
-    log_entry_->set_value({report, std::move(trace), tape_->trace()});
+    std::optional<int64_t> tiled_bytes;
+    if (!measured.empty()) {
+      const int64_t exact_bytes = plan::least_first_budget(trace, {.kind = plan::Goal::Kind::kBudget, .budget_bytes = 1});
+      tiled_bytes = least_tiled_budget(trace, memory_.tile_roles(), exact_bytes);
+    }
+    log_entry_->set_value({report, std::move(trace), tape_->trace(), tiled_bytes});
   }
   if (measured.empty() || budget_error_) return;
   if (has_run_out_) plans_.remember_aim(reported_peak_bytes_);

@@ -10,6 +10,7 @@
 #include "scope/step_lock.h"
 #include "scope/step_log.h"
 #include "tape/tape.h"
+#include "tiles/tiling.h"
 #include "torch/placement.h"
 
 namespace slimgrad::detail {
@@ -76,6 +77,11 @@ class Step final : public WriteListener, public PressureListener, public std::en
 
   /// Ends the step after an OverLimit from the operator `name`, and returns the error to throw.
   BudgetError stop(const OverLimit& over, std::string_view name);
+
+  /// Whether it has a goal, and none of its scopes is exact.
+  [[nodiscard]] bool may_tile() const { return has_goal_ && !is_exact_; }
+  /// See Note [Choosing tiles].
+  [[nodiscard]] tiles::Room room_for_tiles(bool counts_saved);
 
   void keep(const at::Tensor& tensor);
   void end_block();  ///< See Note [Sharded blocks].
@@ -178,6 +184,8 @@ class Step final : public WriteListener, public PressureListener, public std::en
   std::atomic<bool> has_budget_ = false;
   std::atomic<bool> is_known_ = false;
   std::atomic<bool> has_trained_ = false;
+  std::atomic<bool> is_exact_ = false;
+  const std::shared_ptr<std::atomic<int64_t>> tiled_bytes_ = std::make_shared<std::atomic<int64_t>>(0);
 
   std::weak_ptr<ScopeDispatcher> dispatcher_;
   MemoryProfile memory_;
@@ -199,6 +207,7 @@ class Step final : public WriteListener, public PressureListener, public std::en
   int64_t waiting_bytes_at_last_sweep_ = std::numeric_limits<int64_t>::max();
   int64_t reported_peak_bytes_ = 0;
   int64_t level_bytes_ = 0;  // what the scheduler keeps to, which a limit may put below the goal's budget
+  int64_t stated_bytes_ = 0;  // the budget, before a limit has moved it
   size_t operators_at_last_look_ = 0;
   std::optional<BudgetError> budget_error_;
   std::optional<std::promise<FinishedStep>> log_entry_;

@@ -1,4 +1,6 @@
 // A step's forward: recording calls, and checking the budget when the scope is left.
+#include <bit>
+
 #include "budget/budget_check.h"
 #include "scope/packed_tensor.h"
 #include "scope/state.h"
@@ -141,6 +143,16 @@ void Step::note_skipped(Arguments results) {
   if (!SmallLoop::has_large(results)) return;
   const Locked locked(*this);
   small_loop_.end();
+}
+
+tiles::Room Step::room_for_tiles(bool counts_saved) {
+  const std::scoped_lock lock(lock_);
+  tiles::Room room{stated_bytes_, 0, tiled_bytes_};
+  // What a limit leaves differs a little from run to run, which must not change the tiles.
+  if (overflow_.has_limit()) room.budget_bytes = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(stated_bytes_)));
+  if (!counts_saved) return room;
+  for (const plan::Value& value : tape_->trace().values) room.saved_bytes += value.saved_by.empty() ? 0 : value.bytes;
+  return room;
 }
 
 void Step::keep(const at::Tensor& tensor) {

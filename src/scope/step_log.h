@@ -18,6 +18,8 @@ struct FinishedStep {
   plan::Trace trace;
   /// With the baselines that were expected of backward, on which a first step's budget is judged.
   plan::Trace expected;
+  /// About the least budget with `exact=False`, where that is much less than without.
+  std::optional<int64_t> tiled_budget_bytes;
 };
 
 /// While it lives, it lists the steps that this thread begins. It keeps none of them alive.

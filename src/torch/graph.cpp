@@ -91,6 +91,23 @@ bool backward_reaches(const GraphNode& node) {
   return found != chosen->end() && found->second.should_execute();
 }
 
+bool is_gradient_watched(GraphNode& node) {
+  if (!node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() || !node.pre_hooks().empty() ||
+      !node.post_hooks().empty()) {
+    return true;
+  }
+  const auto* const chosen = torch::autograd::get_current_graph_task_exec_info();
+  if (chosen == nullptr) return false;
+  const auto found = chosen->find(&node);
+  return found != chosen->end() && found->second.captures_ != nullptr;
+}
+
+at::Tensor with_history(const at::Tensor& tensor, const GraphEdge& edge) {
+  at::Tensor alias = tensor.tensor_data();
+  if (edge.is_valid()) set_gradient_edge(alias, edge);
+  return alias;
+}
+
 // The engine picks a node's thread by the device of its gradient.
 void run_on_backward_thread(c10::Device device, std::function<void()> work) {
   const at::Tensor gradient = at::empty({0}, at::device(device));

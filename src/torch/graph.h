@@ -48,6 +48,12 @@ const GraphNode* running_node();
 /// them.
 bool backward_reaches(const GraphNode& node);
 
+/// Whether anyone looks at the gradient that goes into `node`: a hook, `retain_grad`, or the running backward's caller.
+bool is_gradient_watched(GraphNode& node);
+
+/// The same elements and version counter as `tensor`, with the history `edge`, or with none if that isn't valid.
+at::Tensor with_history(const at::Tensor& tensor, const GraphEdge& edge);
+
 /// Calls `work` on the thread that runs `device`'s part of every backward, and waits for it.
 void run_on_backward_thread(c10::Device device, std::function<void()> work);
 
