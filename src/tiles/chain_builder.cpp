@@ -184,9 +184,36 @@ ExpressionPtr ChainBuilder::broadcast(TileCall call) {
   return types.size() == 1 ? express(std::move(call), sizes, types[0]) : nullptr;
 }
 
+// A deferred tensor that is no view is contiguous, so a permuted result is a view of one.
+ChainBuilder::Results ChainBuilder::pointwise_in_memory_order() {
+  const at::Tensor first = tensor_arguments()[0];
+  const auto is_covered = [&](const at::Tensor& other) { return at::is_expandable_to(other.sizes(), first.sizes()); };
+  const c10::IValue* const format = argument_named("memory_format");
+  if (!Deferred::of(first) || !is_permuted(first) || std::ranges::count(first.strides(), 0) > 0 ||
+      !std::ranges::all_of(tensor_arguments(), is_covered) || op_.schema().returns().size() != 1 ||
+      (format != nullptr && format->toMemoryFormat() != at::MemoryFormat::Preserve)) {
+    return {};
+  }
+  at::DimVector order(first.dim());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t dim) { return first.stride(dim); });
+  at::DimVector back(order.size());
+  for (int64_t dim = 0; dim < first.dim(); ++dim) back[order[dim]] = dim;
+  torch::jit::Stack stack = replace_tensors(arguments_, [&](at::Tensor tensor) {
+    if (tensor.dim() == 0) return tensor;
+    while (tensor.dim() < first.dim()) tensor = tensor.unsqueeze(0);
+    return tensor.permute(order);
+  });
+  op_.callBoxed(stack);
+  return {stack[0].toTensor().permute(back)};
+}
+
 // An operator in place is its twin without the underscore, and the tensor takes the new expression.
 ChainBuilder::Results ChainBuilder::pointwise() {
-  if (!rule_.is_in_place) return finish(broadcast({op_, arguments_}));
+  if (!rule_.is_in_place) {
+    ExpressionPtr result = broadcast({op_, arguments_});
+    return result ? finish(std::move(result)) : pointwise_in_memory_order();
+  }
   const at::Tensor& self = tensor_at(0);
   const auto deferred = Deferred::of(self);
   c10::OperatorName name = op_.operator_name();

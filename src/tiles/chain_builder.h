@@ -36,6 +36,7 @@ class ChainBuilder {
   ExpressionPtr gathering(ExpressionPtr from, int64_t dim, const at::Tensor& index);
 
   Results pointwise();
+  Results pointwise_in_memory_order();
   Results along_dims();
   Results sum_or_mean();
   Results product();

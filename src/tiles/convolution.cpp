@@ -18,9 +18,9 @@ namespace {
 
 constexpr size_t kConvolutionArguments = 9;
 constexpr int64_t kFirstSpatialDim = 2;
-constexpr int64_t kWorkspacesInBudget = 16;
+constexpr int64_t kWorkspacesInBudget = 24;
 constexpr int64_t kMostPieces = 32;
-constexpr int64_t kLeastSlab = 8;  // thinner ones are mostly overlap
+constexpr int64_t kLeastSlab = 4;  // thinner ones are mostly overlap
 
 /// The arguments of `aten::convolution`, with one number for each spatial dimension.
 struct Convolution {
@@ -87,45 +87,68 @@ struct Cuts {
   int64_t length;
 };
 
-/// A slab is convolved with the whole's padding, and the results that this padding spoils are thrown away.
 struct Piece {
   Box input;
   Box result;
-  Box kept;  ///< Of the piece's own result.
+  /// The zeros before and after a slab. It is convolved without padding of the kernel's along that dimension.
+  int64_t before = 0;
+  int64_t after = 0;
 };
+
+bool has_slabs(const Convolution& conv, const Cuts& cuts) {
+  return cuts.length < conv.result_sizes(conv.input.sizes)[cuts.dim];
+}
+
+/// What each piece runs.
+Convolution for_pieces(Convolution conv, const Cuts& cuts) {
+  if (has_slabs(conv, cuts)) conv.padding[cuts.dim - kFirstSpatialDim] = 0;
+  return conv;
+}
 
 std::vector<Piece> pieces_of(const Convolution& conv, const Cuts& cuts) {
   const Box input = Box::whole(conv.input.sizes);
   const Box result = Box::whole(conv.result_sizes(conv.input.sizes));
   const int64_t spatial = cuts.dim - kFirstSpatialDim;
-  const int64_t stride = conv.stride[spatial];
-  const int64_t padding = conv.padding[spatial];
   const int64_t reach = conv.dilation[spatial] * (conv.weight.sizes[cuts.dim] - 1) + 1;
   std::vector<Piece> pieces;
   for (int64_t sample = 0; sample < input.size[0]; sample += cuts.samples) {
     const int64_t samples = std::min(cuts.samples, input.size[0] - sample);
     for (int64_t start = 0; start < result.size[cuts.dim]; start += cuts.length) {
-      Piece piece{input.narrow(0, sample, samples), result.narrow(0, sample, samples)};
-      piece.kept = Box::whole(piece.result.size);
-      if (cuts.length < result.size[cuts.dim]) {
-        const int64_t length = std::min(cuts.length, result.size[cuts.dim] - start);
-        const int64_t first = std::max<int64_t>(start - (padding + stride - 1) / stride, 0);
-        const int64_t end = std::min((start + length - 1) * stride - padding + reach, input.size[cuts.dim]);
-        piece = {piece.input.narrow(cuts.dim, first * stride, end - first * stride),
-                 piece.result.narrow(cuts.dim, start, length), piece.kept.narrow(cuts.dim, start - first, length)};
-      }
-      pieces.push_back(std::move(piece));
+      Piece& piece = pieces.emplace_back(Piece{input.narrow(0, sample, samples), result.narrow(0, sample, samples)});
+      if (!has_slabs(conv, cuts)) continue;
+      const int64_t length = std::min(cuts.length, result.size[cuts.dim] - start);
+      const int64_t first = start * conv.stride[spatial] - conv.padding[spatial];
+      const int64_t end = first + (length - 1) * conv.stride[spatial] + reach;
+      piece.before = std::max<int64_t>(-first, 0);
+      piece.after = std::max<int64_t>(end - input.size[cuts.dim], 0);
+      piece.input = piece.input.narrow(cuts.dim, first + piece.before, end - piece.after - first - piece.before);
+      piece.result = piece.result.narrow(cuts.dim, start, length);
     }
   }
   return pieces;
 }
 
+at::DimVector padded_sizes(const Piece& piece, const Cuts& cuts) {
+  at::DimVector sizes = piece.input.size;
+  sizes[cuts.dim] += piece.before + piece.after;
+  return sizes;
+}
+
+at::Tensor padded_input(const at::Tensor& input, const Piece& piece, const Cuts& cuts) {
+  if (piece.before + piece.after == 0) return piece.input.of(input);
+  at::Tensor padded = at::empty(padded_sizes(piece, cuts), input.options(), input.suggest_memory_format()).zero_();
+  padded.narrow(cuts.dim, piece.before, piece.input.size[cuts.dim]).copy_(piece.input.of(input));
+  return padded;
+}
+
+// Kernels begin by copying a slab.
 int64_t workspace_bytes(const Convolution& conv, const Cuts& cuts) {
   int64_t most_bytes = 0;
   for (const Piece& piece : pieces_of(conv, cuts)) {
     if (piece.input.begin[0] > 0) break;
-    const int64_t copy_bytes = conv.bytes(piece.input.size) + conv.bytes(piece.result.size);
-    most_bytes = std::max(most_bytes, conv.workspace_bytes(piece.input.size) + copy_bytes);
+    const at::DimVector sizes = padded_sizes(piece, cuts);
+    const int64_t copy_bytes = conv.bytes(sizes) + conv.bytes(piece.result.size);
+    most_bytes = std::max(most_bytes, for_pieces(conv, cuts).workspace_bytes(sizes) + copy_bytes);
   }
   return most_bytes;
 }
@@ -158,28 +181,26 @@ class ConvolutionBackward final : public BackwardNode, public SelfDescribedNode 
     const std::array mask{task_should_compute_output(0), task_should_compute_output(1), task_should_compute_output(2)};
     const at::Tensor input = saved(0);
     const at::Tensor weight = saved(1);
-    const auto differentiate = [&](const at::Tensor& grad, const at::Tensor& part) {
+    const auto differentiate = [&](const Convolution& conv, const at::Tensor& grad, const at::Tensor& part) {
       const auto [to_input, to_weight, to_bias] =
-          at::convolution_backward(grad, part, weight, at::IntArrayRef(grad.sizes()[1]), conv_.stride, conv_.padding,
-                                   conv_.dilation, conv_.transposed, conv_.output_padding, conv_.groups, mask);
+          at::convolution_backward(grad, part, weight, at::IntArrayRef(grad.sizes()[1]), conv.stride, conv.padding,
+                                   conv.dilation, conv.transposed, conv.output_padding, conv.groups, mask);
       return variable_list{to_input, to_weight, to_bias};
     };
-    const auto part_of_input = [&](const Box& box) {
-      return input.defined() ? box.of(input) : at::empty(box.size, conv_.input.options);
-    };
-    if (!allows_fast_backward(grads[0])) return differentiate(grads[0], part_of_input(Box::whole(conv_.input.sizes)));
+    // Only a weight's gradient reads the input.
+    const auto stand_in = [&](at::IntArrayRef sizes) { return at::empty(sizes, conv_.input.options); };
+    if (!allows_fast_backward(grads[0])) {
+      return differentiate(conv_, grads[0], input.defined() ? input : stand_in(conv_.input.sizes));
+    }
 
+    const Convolution each = for_pieces(conv_, cuts_);
     variable_list sums(mask.size());
     if (mask[0]) sums[0] = at::empty(conv_.input.sizes, conv_.input.options, grads[0].suggest_memory_format()).zero_();
     for (const Piece& piece : pieces_of(conv_, cuts_)) {
-      at::Tensor grad = piece.result.of(grads[0]);
-      if (const std::vector<int64_t> sizes = conv_.result_sizes(piece.input.size); grad.sizes() != sizes) {
-        const at::Tensor padded = at::empty(sizes, grad.options(), grads[0].suggest_memory_format()).zero_();
-        piece.kept.of(padded).copy_(grad);
-        grad = padded;
-      }
-      const variable_list parts = differentiate(grad, part_of_input(piece.input));
-      if (mask[0]) piece.input.of(sums[0]).add_(parts[0]);
+      const variable_list parts =
+          differentiate(each, piece.result.of(grads[0]),
+                        input.defined() ? padded_input(input, piece, cuts_) : stand_in(padded_sizes(piece, cuts_)));
+      if (mask[0]) piece.input.of(sums[0]).add_(parts[0].narrow(cuts_.dim, piece.before, piece.input.size[cuts_.dim]));
       for (size_t i = 1; i < mask.size(); ++i) {
         if (mask[i]) sums[i] = sums[i].defined() ? sums[i].add_(parts[i]) : parts[i].to(sum_type(parts[i].scalar_type()));
       }
@@ -207,11 +228,12 @@ void convolution_in_tiles(const c10::OperatorHandle& op, torch::jit::Stack* stac
   at::Tensor result;
   {
     const KernelGuard guard;
+    const Convolution each = for_pieces(conv, cuts);
     for (const Piece& piece : pieces_of(conv, cuts)) {
-      const at::Tensor part = at::convolution(piece.input.of(input), weight, bias, conv.stride, conv.padding, conv.dilation,
+      const at::Tensor part = at::convolution(padded_input(input, piece, cuts), weight, bias, conv.stride, each.padding, conv.dilation,
                                               conv.transposed, conv.output_padding, conv.groups);
       if (!result.defined()) result = at::empty(conv.result_sizes(input.sizes()), part.options(), part.suggest_memory_format());
-      piece.result.of(result).copy_(piece.kept.of(part));
+      piece.result.of(result).copy_(part);
     }
   }
   set_backward(result, node);

@@ -1,13 +1,12 @@
 #include "tiles/run.h"
 
 #include <ATen/ExpandUtils.h>
-#include <ATen/ops/bmm.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/mm.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 
+#include "tiles/products.h"
 #include "torch/graph.h"
 #include "torch/kernel_state.h"
 #include "torch/saved_tensor_hook.h"
@@ -38,25 +37,6 @@ class TileNode final : public GraphNode {
 
   Formula formula_;
 };
-
-// A 16-bit product is rounded once in plain PyTorch, so each tile's share of it must not be.
-void add_product(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right) {
-  constexpr int64_t kPieces = 8;  // so that the copies in float32 stay small
-  if (sum.dtype() == left.dtype()) {
-    sum.dim() == 2 ? sum.addmm_(left, right) : sum.baddbmm_(left, right);
-    return;
-  }
-  const std::vector<at::Tensor> sums = sum.chunk(kPieces, -1);
-  const std::vector<at::Tensor> rights = right.chunk(kPieces, -1);
-  const at::Tensor wide_left = left.is_cuda() ? left : left.to(sum.dtype());
-  for (size_t i = 0; i < sums.size(); ++i) {
-    if (left.is_cuda()) {
-      sums[i].add_(sum.dim() == 2 ? at::mm(left, rights[i], at::kFloat) : at::bmm(left, rights[i], at::kFloat));
-    } else {
-      add_product(sums[i], wide_left, rights[i].to(sum.dtype()));
-    }
-  }
-}
 
 class TileRunner {
  public:
@@ -152,12 +132,19 @@ class TileRunner {
       parts.push_back(evaluate(input, part, differentiates && !(adds_in_place && sums_->count(&input) > 0)));
     }
     const c10::AutoGradMode grad_mode(differentiates && !adds_in_place);
-    if (!adds_in_place) return expression.compute(box, parts);
+    if (!adds_in_place) return result_of(expression, box, parts);
     const at::Tensor value =
-        &expression == skipped_ ? at::empty({}, parts[0].options()).expand(box.size) : expression.compute(box, parts);
+        &expression == skipped_ ? at::empty({}, parts[0].options()).expand(box.size) : result_of(expression, box, parts);
     return TileNode::attach(value, parts, [this, &expression, box, parts](const at::Tensor& gradient) {
       return differentiate(expression, box, parts, gradient);
     });
+  }
+
+  static at::Tensor result_of(const Expression& expression, const Box& box, at::TensorList parts) {
+    // In 16 bits, PyTorch adds the bias before it rounds.
+    if (!is_matrix_product(expression) || expression.dtype != at::kFloat) return expression.compute(box, parts);
+    const at::Tensor product = product_of(parts.end()[-2], parts.back()).contiguous();
+    return parts.size() > 2 ? product.add_(parts[0]) : product;
   }
 
   /// Of a product or a selection. Gradients that have a sum are added to it, and the others are returned.
@@ -176,7 +163,7 @@ class TileRunner {
       } else if (position + 1 == parts.size()) {
         result = parts[position - 1].mT().matmul(gradient);
       } else if (position + 2 == parts.size()) {
-        result = gradient.matmul(parts[position + 1].mT());
+        result = product_of(gradient, parts[position + 1].mT());
       } else {
         result = at::sum_to(sum.defined() ? gradient.to(sum.dtype()) : gradient, at::IntArrayRef(part.size));
       }

@@ -36,7 +36,10 @@ void split(const Box& box, int64_t limit_bytes, Measure bytes_of, std::vector<Bo
   const int64_t bytes = bytes_of(box);
   for (size_t dim = 0; bytes > limit_bytes && dim < box.size.size(); ++dim) {
     const int64_t size = box.size[dim];
-    if (size == 1 || bytes_of(box.narrow(dim, 0, (size + 1) / 2)) > share_of(bytes, kShareOfHelpfulHalf)) continue;
+    const auto helps = [&](int64_t start) {
+      return bytes_of(box.narrow(dim, start, size / 2)) <= share_of(bytes, kShareOfHelpfulHalf);
+    };
+    if (size == 1 || !(helps(0) || helps(size - size / 2))) continue;
     int64_t length = std::clamp<int64_t>(
         share_of(size, static_cast<double>(limit_bytes) / static_cast<double>(bytes)), 1, (size + 1) / 2);
     if (length > 2 * kRowMultiple) length -= length % kRowMultiple;
@@ -73,7 +76,9 @@ std::vector<Block> blocks_for(const Chain& chain, const Box& box) {
 
 int64_t bytes_of(const std::vector<Block>& blocks) {
   int64_t bytes = 0;
-  for (const Block& block : blocks) bytes += block.product->bytes_of(block.box) * (block.is_read_in_order ? 1 : 2);
+  for (const Block& block : blocks) {
+    bytes += block.product->bytes_of(block.box) * (block.is_read_in_order || !block.product->needs_gradient ? 1 : 2);
+  }
   return bytes;
 }
 

@@ -89,7 +89,7 @@ READS = {
     "overlapping": lambda x: x.unfold(1, 3, 1).sum(-1),
     "like": lambda x: torch.ones_like(x.mT).stride(),
     "subclass": lambda x: x.as_subclass(type("Tagged", (torch.Tensor,), {})).sum(-1).as_subclass(torch.Tensor),
-    "transform": lambda x: torch.vmap(torch.sum)(x),
+    "transform": lambda x: torch.vmap(torch.mean)(x),
     "kept": slimgrad.keep,
     "custom_function": ByPointer.apply,
     "custom_history": lambda x: Reversed.apply(x).logsumexp(-1),
