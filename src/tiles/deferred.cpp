@@ -1,8 +1,6 @@
 #include "tiles/deferred.h"
 
 #include <c10/util/ScopeExit.h>
-#include <c10/util/Backtrace.h>//DBG
-#include <iostream>//DBG
 
 #include "tiles/run.h"
 #include "torch/graph.h"
@@ -96,6 +94,7 @@ bool Deferred::may_write(const at::Tensor& tensor) const {
 void Deferred::write(const at::Tensor& tensor, ExpressionPtr expression, const HeldInputs& inputs) {
   if (base_.defined()) {
     of(base_)->write(base_, reshaped(std::move(expression), base_.sizes()), inputs);
+    tensor.grad_fn();  // autograd renews a view's history only when it is asked for
     return;
   }
   const BoundChain bound(expression, {}, inputs, room_, tensor.device());
@@ -159,7 +158,6 @@ at::Tensor Deferred::compute_whole(const BoundChain& bound) {
 }
 
 void Deferred::make_whole(const at::Tensor& tensor) {
-  if (getenv("DBG")) std::cerr << tensor.sizes() << c10::get_backtrace(0, 14) << std::endl;//DBG
   if (base_.defined()) return tiles::make_whole(at::Tensor(base_));
   const BoundChain bound(expression_, {}, inputs_, room_, tensor.device());
   if (2 * expression_->bytes() <= bound.chain.widest_bytes()) {

@@ -17,6 +17,8 @@ namespace {
 using Kind = Expression::Kind;
 using torch::autograd::variable_list;
 
+constexpr int64_t kLargestBiasBytes = int64_t{1} << 20;
+
 class TileNode final : public GraphNode {
  public:
   using Formula = std::function<variable_list(const at::Tensor& gradient)>;
@@ -56,10 +58,7 @@ class TileRunner {
   void run(const Tiling& tiling, bool reads_values, c10::function_ref<at::Tensor(const Box&, const at::Tensor&)> use) {
     skipped_ = reads_values ? nullptr : &chain_.root();
     for (const Tiling::Stage& stage : tiling.stages) {
-      for (const Block& block : stage.blocks) {
-        at::Tensor values = evaluate(*block.product, block.box, /*differentiates=*/false);
-        blocks_.push_back({&block, std::move(values)});
-      }
+      for (const Block& block : stage.blocks) blocks_.push_back({&block, compute_block(block)});
       for (const Box& box : stage.tiles) {
         run_tile(box, use);
         for (BlockState& state : blocks_) store_gradients(state);
@@ -84,6 +83,20 @@ class TileRunner {
     bool differentiates;
     at::Tensor value;
   };
+
+  // The CPU's 16-bit products take a workspace in float32 of their result's size.
+  at::Tensor compute_block(const Block& block) {
+    constexpr int64_t kPieces = 8;
+    const Expression& product = *block.product;
+    if (!c10::isReducedFloatingType(product.dtype)) return compute(product, block.box, /*differentiates=*/false);
+    at::Tensor values = at::empty(block.box.size, at::dtype(product.dtype));
+    const int64_t columns = block.box.size[1];
+    for (int64_t first = 0, step = columns / kPieces + 1; first < columns; first += step) {
+      const Box piece = block.box.narrow(1, first, std::min(step, columns - first));
+      piece.within(block.box).of(values).copy_(compute(product, piece, /*differentiates=*/false));
+    }
+    return values;
+  }
 
   void run_tile(const Box& box, c10::function_ref<at::Tensor(const Box&, const at::Tensor&)> use) {
     at::Tensor tile = evaluate(chain_.root(), box, /*differentiates=*/true);
@@ -165,7 +178,7 @@ class TileRunner {
       } else if (position + 2 == parts.size()) {
         result = product_of(gradient, parts[position + 1].mT());
       } else {
-        result = at::sum_to(sum.defined() ? gradient.to(sum.dtype()) : gradient, at::IntArrayRef(part.size));
+        result = at::sum_to(sum.defined() ? gradient.to(sum_type(expression.dtype)) : gradient, at::IntArrayRef(part.size));
       }
       if (sum.defined() && result.defined()) sum.add_(std::exchange(result, {}));
     }
@@ -237,7 +250,10 @@ at::Tensor index_of_tile(const Chain& chain, const Box& tile, at::TensorList inp
 
 at::Tensor start_sum(const Expression& expression, const at::Tensor& like, c10::Device device) {
   const OwnOperatorsGuard own;
-  const auto options = at::device(device).dtype(sum_type(expression.dtype));
+  // Plain PyTorch sums a bias's gradient pairwise, which tiles that are added one by one match only in a wider type.
+  const bool is_vector = std::ranges::count(expression.sizes, 1) + 1 >= std::ssize(expression.sizes);
+  const bool is_bias = is_vector && expression.bytes() <= kLargestBiasBytes;
+  const auto options = at::device(device).dtype(is_bias && expression.dtype == at::kFloat ? at::kDouble : sum_type(expression.dtype));
   return like.defined() ? at::zeros_like(like, like.options().dtype(options.dtype())) : at::zeros(expression.sizes, options);
 }
 
