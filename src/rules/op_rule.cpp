@@ -121,6 +121,8 @@ OpRule make_rule(const c10::OperatorHandle& op) {
     rule.work = Work::kTranscendental;
   }
   rule.tiles = rule.is_aten && op.hasTag(at::Tag::pointwise) && !rule.draws ? Tiles::kPointwise : tiles_of(name);
+  const bool gives_one_tensor = schema.returns().size() == 1 && *schema.returns()[0].type() == *c10::TensorType::get();
+  if (rule.tiles == Tiles::kPointwise && !gives_one_tensor) rule.tiles = Tiles::kNever;  // `equal` has that tag
   if (!rule.declared_writes.empty() && !rule.is_in_place) rule.tiles = Tiles::kNever;
   if (!rule.is_builtin) rule.repeats_on = Devices::kAll;  // each call is checked: see Note [Code that we can't see]
   if (op.hasTag(at::Tag::nondeterministic_bitwise) && rule.work == Work::kUnknown) rule.repeats_on = Devices::kNone;

@@ -233,6 +233,7 @@ void ScopeDispatcher::route(const OperatorCall& call, const OpRule& rule, Thread
     if (!rule.is_view) step_->note_skipped(call.results());
     return;
   }
+  if (step_->may_tile()) note_writes_for_tiles(*step_, rule, call.arguments());
   const bool may_tile = may_begin_tiles(*step_);
   if (may_tile && !call.awaits_autocast()) {
     const int64_t bytes = tiles::widened_bytes(rule, call.arguments());

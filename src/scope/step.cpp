@@ -260,7 +260,7 @@ Report Step::report() {
 
 Report Step::make_current_report(int64_t peak_bytes) const {
   Report report = make_report(*tape_, modules_, peak_bytes);
-  report.stats.tiled_bytes = *tiled_bytes_;
+  report.stats.tiled_bytes = tiles_->tiled_bytes;
   if (overflow_.has_limit()) report.stats.over_budget_bytes = overflow_.over_bytes();
   return report;
 }

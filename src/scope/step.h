@@ -82,6 +82,7 @@ class Step final : public WriteListener, public PressureListener, public std::en
   [[nodiscard]] bool may_tile() const { return has_goal_ && !is_exact_; }
   /// See Note [Choosing tiles].
   [[nodiscard]] tiles::Room room_for_tiles(bool counts_saved);
+  tiles::StepTiles& tiles() { return *tiles_; }
 
   void keep(const at::Tensor& tensor);
   void end_block();  ///< See Note [Sharded blocks].
@@ -185,7 +186,7 @@ class Step final : public WriteListener, public PressureListener, public std::en
   std::atomic<bool> is_known_ = false;
   std::atomic<bool> has_trained_ = false;
   std::atomic<bool> is_exact_ = false;
-  const std::shared_ptr<std::atomic<int64_t>> tiled_bytes_ = std::make_shared<std::atomic<int64_t>>(0);
+  const std::shared_ptr<tiles::StepTiles> tiles_ = std::make_shared<tiles::StepTiles>();
 
   std::weak_ptr<ScopeDispatcher> dispatcher_;
   MemoryProfile memory_;

@@ -6,6 +6,7 @@
 #include "tiles/deferring.h"
 #include "tiles/tiled_backward.h"
 #include "torch/deferred_tensor.h"
+#include "torch/stack.h"
 
 namespace slimgrad::detail {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 at::Tensor record_tiled_operator(const tiles::TiledOperator& tiled) {
   const torch::jit::Stack arguments(tiled.inputs.begin(), tiled.inputs.end());
   const auto step = is_intercepting() ? ScopeDispatcher::step_recording(arguments) : nullptr;
-  if (!step) return tiled.run();
+  if (!step) return tiled.run([](const at::Tensor& /*input*/) { return false; });
   Step::CallSite site;
   Call call = step->prepare(rule_of_function("tiles"), nullptr, arguments, site);
   SaveCollector collector;
@@ -21,7 +22,7 @@ at::Tensor record_tiled_operator(const tiles::TiledOperator& tiled) {
   try {
     const DefaultHookGuard hooked(&collector);
     const TrustedAccessGuard trusted(step->as_listener());
-    result = tiled.run();
+    result = tiled.run([&](const at::Tensor& input) { return step->knows_history_of(input); });
   } catch (...) {
     std::ranges::for_each(collector.saved, &PackedTensor::abandon);
     step->abandon(call);
@@ -38,6 +39,14 @@ at::Tensor record_tiled_operator(const tiles::TiledOperator& tiled) {
 bool may_begin_tiles(const Step& step) {
   return step.may_tile() && *ScopeDispatcher::pauses_of_this_thread() == 0 && !CallMonitor::is_in_call() &&
          is_ordinary_forward();
+}
+
+void note_writes_for_tiles(Step& step, const OpRule& rule, Arguments arguments) {
+  for (const size_t position : rule.written_by(arguments)) {
+    for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
+      if (is_plain(tensor)) step.tiles().before_write(tensor.storage());
+    });
+  }
 }
 
 bool try_tiles(Step& step, const OperatorCall& call, const OpRule& rule, int64_t bytes) {

@@ -9,6 +9,9 @@ namespace slimgrad::detail {
 /// Whether the thread's next operator may begin a chain of deferred tensors.
 bool may_begin_tiles(const Step& step);
 
+/// Comes before each call. See tiles/saved_input.h.
+void note_writes_for_tiles(Step& step, const OpRule& rule, Arguments arguments);
+
 /// Returns true if it has replaced the call's arguments with its result. `bytes` is from `tiles::widened_bytes`.
 bool try_tiles(Step& step, const OperatorCall& call, const OpRule& rule, int64_t bytes);
 

@@ -43,6 +43,16 @@ bool gives_contiguous_result(at::TensorList arguments, at::IntArrayRef sizes) {
   return first_decides ? !is_permuted(first) : std::ranges::none_of(arguments, is_permuted);
 }
 
+/// The operator with the same arguments and a name without the last underscore. `pow` calls that overload otherwise.
+std::optional<c10::OperatorHandle> functional_twin(const c10::FunctionSchema& schema) {
+  const auto is_alike = [](const c10::Argument& a, const c10::Argument& b) { return *a.type() == *b.type(); };
+  for (const std::string& overload : {schema.overload_name(), "Tensor_" + schema.overload_name()}) {
+    const auto twin = c10::Dispatcher::singleton().findSchema({schema.name().substr(0, schema.name().size() - 1), overload});
+    if (twin && std::ranges::equal(twin->schema().arguments(), schema.arguments(), is_alike)) return twin;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 ChainBuilder::ChainBuilder(const OperatorCall& call, const OpRule& rule, Room room, c10::Device device)
@@ -141,25 +151,30 @@ BoundChain ChainBuilder::bind(ExpressionPtr root, Reduction reduction) const {
   return {std::move(root), std::move(reduction), inputs_, room_, device_};
 }
 
-// A linear layer's narrow result waits too, since an adapter is about to read the same wide tensor. Their sum then
-// takes one pass over the tiles, and not two.
-ChainBuilder::Results ChainBuilder::finish(ExpressionPtr result) {
+ChainBuilder::Outcome ChainBuilder::outcome_of(const Chain& chain) const {
   constexpr size_t kMostExpressions = 96;
-  if (!result || result->bytes() == 0) return {};
+  const Expression& root = chain.root();
+  if (root.bytes() == 0 || chain.expressions().size() > kMostExpressions) return Outcome::kWhole;
+
+  // A linear layer's narrow result waits, since an adapter is about to read the same wide tensor. Their sum then takes
+  // one pass over the tiles, and not two.
+  if (has_narrow_argument_ && widest_argument_bytes_ == 0) {
+    const bool may_wait = is_matrix_product(root) || rule_.tiles == Tiles::kPointwise;
+    return may_wait && 2 * root.bytes() <= chain.widest_bytes() ? Outcome::kWaits : Outcome::kWhole;
+  }
+  const bool reduces = rule_.tiles != Tiles::kPointwise && rule_.tiles != Tiles::kIndex;
+  const bool has_shrunk = reduces && 2 * root.bytes() <= widest_argument_bytes_;
+  // A mask has few bytes, but is about to meet a tensor with as many elements.
+  if (!has_shrunk && room_.is_wide(std::max(root.bytes(), 2 * root.whole().numel()))) return Outcome::kDeferred;
+  return is_matrix_product(root) ? Outcome::kWaits : Outcome::kInTiles;
+}
+
+ChainBuilder::Results ChainBuilder::finish(ExpressionPtr result) {
+  if (!result) return {};
   const BoundChain bound = bind(std::move(result));
-  const Expression& root = bound.chain.root();
-  if (bound.chain.expressions().size() > kMostExpressions) return {};
-  const bool continues_narrow = has_narrow_argument_ && widest_argument_bytes_ == 0;
-  const int64_t per_element = static_cast<int64_t>(c10::elementSize(root.dtype));
-  const bool has_shrunk = rule_.tiles != Tiles::kPointwise && rule_.tiles != Tiles::kIndex &&
-                          2 * root.bytes() <= widest_argument_bytes_;
-  const bool is_wide = room_.is_wide(root.bytes() / per_element * std::max<int64_t>(per_element, 2)) && !has_shrunk;
-  if (is_wide && !continues_narrow) return {Deferred::make(bound, /*is_narrow=*/false)};
-  if (continues_narrow && 2 * root.bytes() > bound.chain.widest_bytes()) return {};
-  const bool may_wait = is_matrix_product(root) || (continues_narrow && rule_.tiles != Tiles::kProduct &&
-                                                    (rule_.tiles == Tiles::kPointwise || rule_.tiles == Tiles::kReshape));
-  if (may_wait) return {Deferred::make(bound, /*is_narrow=*/true)};
-  if (continues_narrow) return {};
+  const Outcome outcome = outcome_of(bound.chain);
+  if (outcome == Outcome::kWhole) return {};
+  if (outcome != Outcome::kInTiles) return {Deferred::make(bound, /*is_narrow=*/outcome == Outcome::kWaits)};
   at::Tensor tensor = try_in_tiles(bound);
   return tensor.defined() ? Results{std::move(tensor)} : Results();
 }
@@ -190,7 +205,7 @@ ChainBuilder::Results ChainBuilder::pointwise_in_memory_order() {
   const auto is_covered = [&](const at::Tensor& other) { return at::is_expandable_to(other.sizes(), first.sizes()); };
   const c10::IValue* const format = argument_named("memory_format");
   if (!Deferred::of(first) || !is_permuted(first) || std::ranges::count(first.strides(), 0) > 0 ||
-      !std::ranges::all_of(tensor_arguments(), is_covered) || op_.schema().returns().size() != 1 ||
+      !std::ranges::all_of(tensor_arguments(), is_covered) ||
       (format != nullptr && format->toMemoryFormat() != at::MemoryFormat::Preserve)) {
     return {};
   }
@@ -205,7 +220,9 @@ ChainBuilder::Results ChainBuilder::pointwise_in_memory_order() {
     return tensor.permute(order);
   });
   op_.callBoxed(stack);
-  return {stack[0].toTensor().permute(back)};
+  at::Tensor result = stack[0].toTensor().permute(back);
+  forget_base(result);
+  return {std::move(result)};
 }
 
 // An operator in place is its twin without the underscore, and the tensor takes the new expression.
@@ -216,13 +233,12 @@ ChainBuilder::Results ChainBuilder::pointwise() {
   }
   const at::Tensor& self = tensor_at(0);
   const auto deferred = Deferred::of(self);
-  c10::OperatorName name = op_.operator_name();
-  name.name.pop_back();
-  const auto twin = c10::Dispatcher::singleton().findSchema(name);
-  if (!deferred || !deferred->may_write(self) || !twin || twin->schema().arguments().size() != arguments_.size()) return {};
-  ExpressionPtr result = broadcast({*twin, arguments_});
-  if (!result || self.sizes() != at::IntArrayRef(result->sizes) || result->dtype != self.scalar_type()) return {};
-  if (result->needs_gradient != self.requires_grad() && self.is_view()) return {};
+  const auto twin = deferred ? functional_twin(op_.schema()) : std::nullopt;
+  ExpressionPtr result = twin ? broadcast({*twin, arguments_}) : nullptr;
+  if (!result || self.sizes() != at::IntArrayRef(result->sizes) || result->dtype != self.scalar_type() ||
+      !deferred->may_write(self, *result)) {
+    return {};
+  }
   deferred->write(self, std::move(result), inputs_);
   return {self};
 }

@@ -17,6 +17,14 @@ class ChainBuilder {
  private:
   using Results = std::vector<at::Tensor>;
 
+  /// What becomes of an operator's result.
+  enum class Outcome {
+    kDeferred,
+    kWaits,    ///< It is narrow, and is deferred only for as long as the program holds a wide tensor of its chain.
+    kInTiles,  ///< It is narrow, and is computed now.
+    kWhole,    ///< The arguments are made whole, and the operator runs on them.
+  };
+
   [[nodiscard]] const at::Tensor& tensor_at(size_t position) const { return arguments_[position].toTensor(); }
   [[nodiscard]] const c10::IValue* argument_named(std::string_view name) const;
   [[nodiscard]] std::vector<at::Tensor> tensor_arguments() const;
@@ -26,7 +34,7 @@ class ChainBuilder {
   ExpressionPtr express(TileCall call, at::IntArrayRef sizes, at::ScalarType dtype,
                         Expression::Kind kind = Expression::Kind::kOperator);
   [[nodiscard]] BoundChain bind(ExpressionPtr root, Reduction reduction = {}) const;
-  /// A deferred tensor if it is wide, and otherwise the tensor itself.
+  [[nodiscard]] Outcome outcome_of(const Chain& chain) const;
   Results finish(ExpressionPtr result);
   /// The total, in float32 or better. Undefined if tiles aren't needed.
   at::Tensor total_of(ExpressionPtr terms);

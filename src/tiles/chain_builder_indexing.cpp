@@ -24,6 +24,12 @@ bool is_index(const at::Tensor& tensor) {
   return tensor.scalar_type() == at::kLong && !Deferred::of(tensor);
 }
 
+bool is_within(const at::Tensor& index, int64_t size) {
+  const OwnOperatorsGuard own;
+  const auto [least, most] = index.aminmax();
+  return least.item<int64_t>() >= 0 && most.item<int64_t>() < size;
+}
+
 bool differ_only_along(int64_t dim, at::IntArrayRef a, at::IntArrayRef b) {
   if (a.size() != b.size()) return false;
   at::DimVector sizes(a);
@@ -42,7 +48,7 @@ std::vector<at::Tensor> leading_indices(const at::Tensor& self, c10::ArrayRef<c1
     const auto left = self.sizes().slice(std::min<size_t>(indices.size(), self.dim()));
     if (is_index(index) && !left.empty()) {
       indices.push_back(at::where(index.lt(0), index.add(left[0]), index).cpu());
-      if (indices.back().lt(0).logical_or(indices.back().ge(left[0])).any().item<bool>()) return {};
+      if (!is_within(indices.back(), left[0])) return {};
     } else if (index.scalar_type() == at::kBool && index.dim() > 0 && index.dim() <= std::ssize(left) &&
                index.sizes() == left.slice(0, index.dim())) {
       for (const at::Tensor& column : index.cpu().nonzero().unbind(1)) indices.push_back(column);
@@ -57,6 +63,7 @@ std::vector<at::Tensor> leading_indices(const at::Tensor& self, c10::ArrayRef<c1
 
 ExpressionPtr ChainBuilder::selection(const at::Tensor& from, int64_t dim, const at::Tensor& index) {
   static const auto op = operator_named("aten::index_select");
+  if (index.is_cpu() && !is_within(index, from.size(dim))) return nullptr;  // PyTorch raises its error now
   at::DimVector sizes(from.sizes());
   sizes[dim] = index.numel();
   return express({op, {from, dim, index}, {whole_along(dim, from.dim()), DimMap{dim}}}, sizes, from.scalar_type(),

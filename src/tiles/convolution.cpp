@@ -17,6 +17,7 @@ namespace slimgrad::detail::tiles {
 namespace {
 
 constexpr size_t kConvolutionArguments = 9;
+constexpr size_t kBias = 2;
 constexpr int64_t kFirstSpatialDim = 2;
 constexpr int64_t kWorkspacesInBudget = 24;
 constexpr int64_t kMostPieces = 32;
@@ -202,7 +203,7 @@ class ConvolutionBackward final : public BackwardNode, public SelfDescribedNode 
                         input.defined() ? padded_input(input, piece, cuts_) : stand_in(padded_sizes(piece, cuts_)));
       if (mask[0]) piece.input.of(sums[0]).add_(parts[0].narrow(cuts_.dim, piece.before, piece.input.size[cuts_.dim]));
       for (size_t i = 1; i < mask.size(); ++i) {
-        if (mask[i]) sums[i] = sums[i].defined() ? sums[i].add_(parts[i]) : parts[i].to(sum_type(parts[i].scalar_type()));
+        if (mask[i]) sums[i] = sums[i].defined() ? sums[i].add_(parts[i]) : parts[i].to(i == kBias ? at::kDouble : sum_type(parts[i].scalar_type()));
       }
     }
     return sums;  // autograd casts them
@@ -268,7 +269,7 @@ bool try_convolution_in_tiles(torch::jit::Stack& stack, const Room& room) {
   if (workspace_bytes(conv, cuts) >= whole_bytes) return false;
   torch::jit::push(stack, cuts.samples, cuts.dim, cuts.length);
   op.callBoxed(stack);
-  *room.tiled_bytes += whole_bytes;
+  room.step->tiled_bytes += whole_bytes;
   return true;
 }
 

@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "tiles/run.h"
+#include "torch/autograd_state.h"
 #include "torch/graph.h"
 #include "torch/kernel_state.h"
 #include "torch/saved_tensor_hook.h"
@@ -22,7 +23,7 @@ at::Tensor tensor_of(const Expression& expression) {
 
 void note_whole(const Expression& expression, const Room& room) {
   expression.links.was_whole = true;
-  if (std::exchange(expression.links.is_counted, false)) *room.tiled_bytes -= expression.bytes();
+  if (std::exchange(expression.links.is_counted, false)) room.step->tiled_bytes -= expression.bytes();
 }
 
 ExpressionPtr view_expression(const ExpressionPtr& base, const at::Tensor& view, const GraphEdge& edge) {
@@ -84,10 +85,11 @@ bool Deferred::try_view(const OperatorCall& call) {
 }
 
 // Autograd must be recording just as it was for the tensor, and a view must be the whole base in the same order.
-bool Deferred::may_write(const at::Tensor& tensor) const {
+bool Deferred::may_write(const at::Tensor& tensor, const Expression& result) const {
   const Expression& whole = *base().expression_;
-  const bool is_recorded = c10::GradMode::is_enabled() && expression_->needs_gradient;
-  if (whole.needs_gradient != is_recorded || (tensor.is_inference() && !c10::InferenceMode::is_enabled())) return false;
+  const bool gains_history = !base_.defined() && !whole.needs_gradient;
+  const bool keeps_history = whole.needs_gradient == result.needs_gradient && (!is_detached_ || !whole.needs_gradient);
+  if (!(gains_history || keeps_history) || (tensor.is_inference() && !c10::InferenceMode::is_enabled())) return false;
   return tensor.is_contiguous() && tensor.numel() == whole.whole().numel() && may_be_written_in_place(tensor);
 }
 
@@ -147,8 +149,10 @@ at::Tensor Deferred::compute_whole(const BoundChain& bound) {
     note_whole(expression, bound.room);
     const at::Tensor tensor = tensor_of(expression);
     if (tensor.defined()) {
-      if (!value.is_contiguous() || value.storage_offset() != 0) value = value.clone(at::MemoryFormat::Contiguous);
-      of(tensor)->take_memory(tensor, value);
+      // Autograd may have saved `value`, and would miss a write through a tensor with another version counter.
+      const bool needs_copy = !value.is_contiguous() || value.storage_offset() != 0 ||
+                              (value.requires_grad() && !can_share_versions(tensor, value));
+      of(tensor)->take_memory(tensor, needs_copy ? value.tensor_data().clone(at::MemoryFormat::Contiguous) : value);
     }
     const GraphEdge edge = expression.edge();
     if (!edge.is_valid()) return value;
@@ -160,10 +164,15 @@ at::Tensor Deferred::compute_whole(const BoundChain& bound) {
 void Deferred::make_whole(const at::Tensor& tensor) {
   if (base_.defined()) return tiles::make_whole(at::Tensor(base_));
   const BoundChain bound(expression_, {}, inputs_, room_, tensor.device());
+  note_whole(*expression_, room_);
+  if (is_in_backward()) {  // the engine has counted the graph's edges, so the node stays, and computes its tiles again
+    const OrdinaryForwardGuard ordinary(/*grad_mode=*/false);
+    const Tiling tiling = choose_tiling(bound.chain, room_, bound.device);
+    return take_memory(tensor, run_forward(bound.chain, tiling, bound.tensors(), bound.device));
+  }
   if (2 * expression_->bytes() <= bound.chain.widest_bytes()) {
     const OrdinaryForwardGuard ordinary(expression_->needs_gradient);
     const NoHooksGuard no_hooks;
-    note_whole(*expression_, room_);
     if (const at::Tensor whole = try_in_tiles(bound); whole.defined()) {
       bypass_deferred_node(*expression_, gradient_edge_of(whole));
       return take_memory(tensor, whole);
@@ -181,7 +190,7 @@ at::Tensor try_in_tiles(const BoundChain& bound) {
   for (const Expression* each : chain.expressions()) {
     const bool is_result = each == &chain.root() && chain.reduction().kind == Reduction::Kind::kCollect;
     if (!chain.is_wide(*each) || is_result || each->links.was_whole) continue;
-    if (!std::exchange(each->links.is_counted, true)) *bound.room.tiled_bytes += each->bytes();
+    if (!std::exchange(each->links.is_counted, true)) bound.room.step->tiled_bytes += each->bytes();
   }
   return result;
 }

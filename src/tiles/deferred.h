@@ -20,7 +20,7 @@ class Deferred final : public DeferredContents {
   static bool try_view(const OperatorCall& call);
 
   /// Whether `write` may be called for `tensor`, whose contents these are.
-  [[nodiscard]] bool may_write(const at::Tensor& tensor) const;
+  [[nodiscard]] bool may_write(const at::Tensor& tensor, const Expression& result) const;
   /// The tensor has been changed in place, and is now the chain's root.
   void write(const at::Tensor& tensor, ExpressionPtr expression, const HeldInputs& inputs);
 
@@ -48,7 +48,7 @@ class Deferred final : public DeferredContents {
 
   ExpressionPtr expression_;
 
-  // Of a view.
+  // Of a tensor that shares another's memory. Autograd calls it a view unless it comes from `detach`.
   at::Tensor base_;
   ExpressionPtr base_expression_;  // when `expression_` was made
   bool is_detached_ = false;

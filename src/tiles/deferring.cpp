@@ -86,7 +86,7 @@ bool handle_deferred(const OperatorCall& call) {
   const size_t count = call.arguments().size();
   for (size_t i = 0; i < count; ++i) {
     c10::IValue& argument = torch::jit::peek(call.stack, i, count);
-    const bool needs_very_tensor = rule.is_view || std::ranges::count(rule.writes_in_training, i) > 0;
+    const bool needs_very_tensor = rule.is_view || (rule.is_in_place ? i == 0 : !rule.writes_in_training.empty());  // `set_` keeps any
     const ArgumentUse use = needs_very_tensor ? ArgumentUse::kMayRead : rule.uses[i];
     argument = replace_tensors(argument, [&](const at::Tensor& tensor) { return stand_in_for(tensor, use); })[0];
   }

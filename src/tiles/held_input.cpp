@@ -4,13 +4,23 @@
 #include "torch/kernel_state.h"
 
 namespace slimgrad::detail::tiles {
+namespace {
+
+// A tile's graph couldn't save an inference tensor.
+at::Tensor ordinary_alias_of(const at::Tensor& tensor) {
+  if (!tensor.is_inference()) return tensor.tensor_data();
+  const c10::InferenceMode off(false);
+  return View(tensor).of(tensor.storage());
+}
+
+}  // namespace
 
 HeldInput::HeldInput(const at::Tensor& tensor, int64_t most_copied_bytes)
     : expression_(input_expression(tensor)),
       edge_(gradient_edge_of(tensor)),
       most_copied_bytes_(most_copied_bytes),
       original_(tensor.getIntrusivePtr()),
-      contents_(tensor.tensor_data()) {}
+      contents_(ordinary_alias_of(tensor)) {}
 
 std::shared_ptr<HeldInput> HeldInput::hold(const at::Tensor& tensor, int64_t most_copied_bytes) {
   std::shared_ptr<HeldInput> held(new HeldInput(tensor, most_copied_bytes));
@@ -34,7 +44,7 @@ void HeldInput::before_write(const c10::Storage& storage) {
   if (view.span_bytes() > most_copied_bytes_) {
     before_write_.emplace(contents_);
   } else {
-    const c10::InferenceMode as_it_was(contents_.is_inference());
+    const c10::InferenceMode off(false);
     contents_ = view.shifted(view.begin_byte()).of(copy_storage(storage, view.begin_byte(), view.span_bytes()));
   }
 }
@@ -51,7 +61,7 @@ at::Tensor HeldInput::tensor() {
   // A scope knows a parameter by the very tensor.
   if (auto impl = original_.lock()) {
     at::Tensor original(std::move(impl));
-    if (is_same_view(original, contents_) && gradient_edge_of(original) == edge_) return original;
+    if (!original.is_inference() && is_same_view(original, contents_) && gradient_edge_of(original) == edge_) return original;
   }
   return with_history(contents_, edge_);
 }

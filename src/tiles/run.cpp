@@ -194,22 +194,24 @@ class TileRunner {
     });
   }
 
+  // Where no later tile reads this tile's rows or those before them, their gradient takes their place in the block.
   static void store_gradients(BlockState& state) {
     const auto arrived = std::exchange(state.arrived, {});
     if (arrived.empty()) return;
-    if (!state.gradient.defined()) {
-      state.gradient = state.block->is_read_in_order ? state.values : at::zeros_like(state.values);
+    const bool is_in_place = state.block->is_read_in_order;
+    if (!state.gradient.defined()) state.gradient = is_in_place ? state.values : at::zeros_like(state.values);
+    if (is_in_place) {
+      const int64_t first_stale_row = state.next_row;
+      for (const auto& [box, gradient] : arrived) state.next_row = std::max(state.next_row, box.end(0));
+      const auto& [box, gradient] = arrived[0];
+      const bool fills_its_rows = arrived.size() == 1 && box.size[1] == state.values.size(1);
+      state.gradient.slice(0, first_stale_row, fills_its_rows ? box.begin[0] : state.next_row).zero_();
+      if (fills_its_rows) {
+        box.of(state.gradient).copy_(gradient);
+        return;
+      }
     }
-    const Box& first = arrived[0].first;
-    const bool fills_rows = state.block->is_read_in_order && arrived.size() == 1 && first.size[1] == state.values.size(1);
-    if (state.block->is_read_in_order) {
-      int64_t end = 0;
-      for (const auto& [box, gradient] : arrived) end = std::max(end, box.end(0));
-      state.gradient.slice(0, std::exchange(state.next_row, end), fills_rows ? first.begin[0] : end).zero_();
-    }
-    for (const auto& [box, gradient] : arrived) {
-      fills_rows ? box.of(state.gradient).copy_(gradient) : box.of(state.gradient).add_(gradient);
-    }
+    for (const auto& [box, gradient] : arrived) box.of(state.gradient).add_(gradient);
   }
 
   void finish(BlockState& state) {

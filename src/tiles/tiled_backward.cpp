@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/autograd.h>
 
+#include "ops/operator.h"
 #include "rules/node_rules.h"
 #include "tiles/run.h"
 #include "torch/autograd_state.h"
@@ -12,26 +13,16 @@
 
 namespace slimgrad::detail::tiles {
 
-/// Plain PyTorch wouldn't have saved every input, so a write that no version counter shows must not go unnoticed.
-struct SavedInput {
-  torch::autograd::SavedVariable variable;
-  std::optional<Checksum> checksum;
-};
-
-/// Where nodes find an input. The nodes of deferred tensors share one, which holds the tensor only until a result's
-/// node has saved it: from then on a scope may evict it.
+/// Where nodes find an input. The nodes of deferred tensors share one, and once a result's node has saved that input,
+/// they use its record. Otherwise they would keep alive a tensor that the scope wants to evict.
 struct InputSlot {
-  std::shared_ptr<HeldInput> held;
-  std::shared_ptr<SavedInput> saved;
+  std::shared_ptr<SavedInput> input;
+  bool is_saved = false;
 };
 
 namespace {
 
 using torch::autograd::variable_list;
-
-constexpr std::string_view kChangedInput =
-    "slimgrad: with exact=False, backward computes wide tensors again, and one of their inputs has been changed since "
-    "forward. Change it after backward, or change a clone.";
 
 class TiledBackward final : public GraphNode, public SelfDescribedNode {
  public:
@@ -49,10 +40,9 @@ class TiledBackward final : public GraphNode, public SelfDescribedNode {
     };
     for (const auto& input : bound.inputs) add(input->expression().get(), input->edge());
     input_count_ = targets_.size();
+    // The node of a root that is collected comes after this one.
     for (const Expression* each : chain_.expressions()) {
-      // A root that is collected is the very tensor that this node's result becomes.
-      const bool is_result = each == &chain_.root() && each->links.was_whole;
-      if (!is_result) add(each, each->edge());
+      if (each != &chain_.root() || chain_.reduction().kind != Reduction::Kind::kCollect) add(each, each->edge());
     }
   }
 
@@ -109,24 +99,16 @@ class TiledBackward final : public GraphNode, public SelfDescribedNode {
   [[nodiscard]] variable_list unpack_inputs() const {
     variable_list inputs;
     const auto comparisons = std::make_shared<DeviceComparisons>();
-    for (const auto& slot : slots_) {
-      inputs.push_back(slot->held ? slot->held->tensor() : slot->saved->variable.unpack());
-      if (slot->held || !slot->saved->checksum) continue;
-      const Checksum found(inputs.back());
-      if (found.is_on_device()) {
-        comparisons->add(*slot->saved->checksum, found, 0);
-      } else {
-        TORCH_CHECK(*slot->saved->checksum == found, kChangedInput);
-      }
-    }
+    for (const auto& slot : slots_) inputs.push_back(slot->input->unpack(*comparisons));
     if (!device_.is_cpu()) {
-      at_end_of_backward([comparisons] { TORCH_CHECK(!comparisons->take_first_difference(), kChangedInput); });
+      at_end_of_backward([comparisons] { TORCH_CHECK(!comparisons->take_first_difference(), SavedInput::kChanged); });
     }
     return inputs;
   }
 
-  // A gradient that is itself to be differentiated needs the whole graph of its computation.
+  // A gradient that is batched, or is itself to be differentiated, needs the whole graph of its computation.
   variable_list differentiate_whole(const std::vector<size_t>& wanted, at::TensorList inputs, const at::Tensor& gradient) {
+    const bool creates_graph = c10::GradMode::is_enabled();
     const OrdinaryForwardGuard ordinary(/*grad_mode=*/true);
     const OwnOperatorsGuard own;
     variable_list cuts(wanted.size());
@@ -142,14 +124,14 @@ class TiledBackward final : public GraphNode, public SelfDescribedNode {
     for (const at::Tensor& cut : cuts) edges.push_back(std::exchange(cut.grad_fn()->next_edges()[0], {}));
     if (root.requires_grad()) {
       const at::Tensor seed = gradient_of_tile(chain_, chain_.root().whole(), inputs, gradient);
-      results = torch::autograd::grad({root}, cuts, {seed}, true, /*create_graph=*/true, /*allow_unused=*/true);
+      results = torch::autograd::grad({root}, cuts, {seed}, true, creates_graph, /*allow_unused=*/true);
     }
     for (size_t i = 0; i < cuts.size(); ++i) redirect(*cuts[i].grad_fn(), 0, edges[i]);
     return results;
   }
 
   variable_list differentiate(const std::vector<size_t>& wanted, const at::Tensor& gradient) {
-    if (c10::GradMode::is_enabled()) return differentiate_whole(wanted, unpack_inputs(), gradient);
+    if (!allows_fast_backward(gradient)) return differentiate_whole(wanted, unpack_inputs(), gradient);
     const OwnOperatorsGuard own;
     const bool is_early = !early_sums_.empty() && wanted.back() < input_count_;
     GradientSums sums = std::exchange(early_sums_, {});
@@ -189,6 +171,7 @@ class TiledBackward final : public GraphNode, public SelfDescribedNode {
     if (is_bypassed_) return std::move(gradients);
     variable_list results(num_outputs());
     if (!gradients[0].defined()) return results;
+    if (const auto contents = deferred_contents(gradients[0])) contents->make_whole(gradients[0]);
     const std::scoped_lock lock(mutex_);
     TORCH_CHECK(!slots_.empty(), torch::autograd::ERR_BACKWARD_TWICE);
     const std::vector<size_t> wanted = wanted_edges();
@@ -218,12 +201,14 @@ bool may_differentiate_in_forward(const BoundChain& bound) {
          std::ranges::none_of(bound.chain.expressions(), is_half);
 }
 
-void save_inputs(const Chain& chain, at::TensorList inputs, const std::vector<std::shared_ptr<InputSlot>>& slots) {
+void save_inputs(const BoundChain& bound, at::TensorList inputs, const std::vector<std::shared_ptr<InputSlot>>& slots,
+                 TiledOperator::IsEvictable is_evictable) {
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const Expression& input = *chain.inputs()[i];
-    slots[i]->saved = std::make_shared<SavedInput>(SavedInput{{inputs[i], /*is_output=*/false}});
-    if (!chain.is_weight(input)) slots[i]->saved->checksum.emplace(inputs[i]);
-    if (const auto shared = input.links.slot.lock(); shared && shared->held) *shared = *slots[i];
+    const Expression& input = *bound.chain.inputs()[i];
+    const bool evicts = is_evictable(inputs[i]);
+    *slots[i] = {std::make_shared<SavedInput>(bound.inputs[i], inputs[i], evicts, bound.chain.is_weight(input)), true};
+    if (evicts) bound.room.step->evictable_inputs.emplace(storage_of(inputs[i]), slots[i]->input);
+    if (const auto shared = input.links.slot.lock(); shared && !shared->is_saved) *shared = *slots[i];
   }
 }
 
@@ -249,7 +234,7 @@ GraphEdge make_deferred_node(const BoundChain& bound) {
   std::vector<std::shared_ptr<InputSlot>> slots;
   for (const auto& input : bound.inputs) {
     std::weak_ptr<InputSlot>& shared = input->expression()->links.slot;
-    slots.push_back(shared.expired() ? std::make_shared<InputSlot>(InputSlot{input}) : shared.lock());
+    slots.push_back(shared.expired() ? std::make_shared<InputSlot>(InputSlot{std::make_shared<SavedInput>(input)}) : shared.lock());
     shared = slots.back();
   }
   const auto node = make_node<TiledBackward>(bound, std::move(slots));
@@ -266,7 +251,7 @@ at::Tensor run_in_tiles(const BoundChain& bound, Tiling chosen) {
   const Chain& chain = bound.chain;
   const auto tiling = std::make_shared<const Tiling>(std::move(chosen));
   const variable_list inputs = bound.tensors();
-  const auto run = [&] {
+  const auto run = [&](TiledOperator::IsEvictable is_evictable) {
     if (!chain.root().needs_gradient) return run_forward(chain, *tiling, inputs, bound.device);
     std::vector<std::shared_ptr<InputSlot>> slots(inputs.size());
     std::ranges::generate(slots, [] { return std::make_shared<InputSlot>(); });
@@ -274,7 +259,7 @@ at::Tensor run_in_tiles(const BoundChain& bound, Tiling chosen) {
     node->set_tiling(tiling);
     const GradientSums* const sums = may_differentiate_in_forward(bound) ? &node->start_early_sums(inputs) : nullptr;
     at::Tensor result = run_forward(chain, *tiling, inputs, bound.device, sums);
-    save_inputs(chain, inputs, slots);
+    save_inputs(bound, inputs, slots, is_evictable);
     set_gradient_edge(result, {node, node->add_input_metadata(result)});
     return result;
   };

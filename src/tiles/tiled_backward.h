@@ -7,8 +7,6 @@
 // node, which goes on from there. This is decided in backward, since hooks may be added after the loss.
 #pragma once
 
-#include <torch/csrc/autograd/saved_variable.h>
-
 #include "rules/cost.h"
 #include "tiles/held_input.h"
 #include "tiles/tiling.h"
@@ -28,8 +26,10 @@ struct BoundChain {
 
 /// A chain in tiles, as the scope sees it: one operator that saves its inputs, and can be replayed.
 struct TiledOperator {
+  using IsEvictable = c10::function_ref<bool(const at::Tensor& input)>;
+
   at::TensorList inputs;
-  c10::function_ref<at::Tensor()> run;
+  c10::function_ref<at::Tensor(IsEvictable)> run;
   std::function<void(torch::jit::Stack&)> rerun;
   Cost cost;
 

@@ -98,7 +98,7 @@ void check_order(const Chain& chain, Tiling::Stage& stage) {
 
 std::optional<Room> Room::for_tensor(int64_t bytes) const {
   if (budget_bytes > 0) return suffices_for(kMostTensorsAtOnce * bytes) ? std::nullopt : std::optional(*this);
-  return bytes < kLeastBytesForMin ? std::nullopt : std::optional(Room{share_of(bytes, kShareForMin), 0, tiled_bytes});
+  return bytes < kLeastBytesForMin ? std::nullopt : std::optional(Room{share_of(bytes, kShareForMin), 0, step});
 }
 
 bool Room::suffices_for(int64_t bytes, bool is_loss) const {

@@ -7,9 +7,8 @@
 // what the step has saved, and would take so much of the budget that evicting the rest might not be enough.
 #pragma once
 
-#include <atomic>
-
 #include "tiles/chain.h"
+#include "tiles/saved_input.h"
 
 namespace slimgrad::detail::tiles {
 
@@ -19,8 +18,7 @@ struct Room {
   int64_t budget_bytes = 0;
   /// What plain PyTorch would have saved so far.
   int64_t saved_bytes = 0;
-  /// The step's count of the bytes that were never whole.
-  std::shared_ptr<std::atomic<int64_t>> tiled_bytes;
+  std::shared_ptr<StepTiles> step;
 
   /// Nothing if a chain that begins with a tensor of `bytes` surely needs no tiles.
   [[nodiscard]] std::optional<Room> for_tensor(int64_t bytes) const;

@@ -131,16 +131,21 @@ void copy_view_relation(const at::Tensor& view, const at::Tensor& parent, const 
   if (like.grad_fn()) set_gradient_edge(view, gradient_edge_of(like));
 }
 
+void forget_base(const at::Tensor& view) {
+  const GraphEdge edge = view.grad_fn() ? gradient_edge_of(view) : GraphEdge();
+  view.unsafeGetTensorImpl()->set_autograd_meta(nullptr);
+  if (edge.is_valid()) set_gradient_edge(view, edge);
+}
+
+bool can_share_versions(const at::Tensor& tensor, const at::Tensor& whole) {
+  return !tensor.is_inference() && !whole.is_inference() && tensor._version() == 0 && whole._version() == 0;
+}
+
 void give_memory(const at::Tensor& tensor, c10::ArrayRef<at::Tensor> views, const at::Tensor& whole) {
+  const bool shares_versions = can_share_versions(tensor, whole);
   const auto give = [&](const at::Tensor& member) {
     deferred_impl(member).take_memory(whole.storage());
-    if (member.is_inference() || whole.is_inference()) return;
-    // A view's history is up to date for as long as the version is the one that it has noted.
-    auto* const view = torch::autograd::impl::get_view_autograd_meta(member);
-    if (view != nullptr && view->has_bw_view()) {
-      view->set_attr_version(view->get_attr_version() - member._version() + whole._version());
-    }
-    deferred_impl(member).set_version_counter(whole.unsafeGetTensorImpl()->version_counter());
+    if (shares_versions) deferred_impl(member).set_version_counter(whole.unsafeGetTensorImpl()->version_counter());
   };
   give(tensor);
   std::ranges::for_each(views, give);

@@ -36,7 +36,13 @@ at::Tensor stand_in_without_memory(at::IntArrayRef sizes, at::ScalarType dtype, 
 /// Gives `view` the relation to `parent`, and the history, that autograd has given `like` to its own parent.
 void copy_view_relation(const at::Tensor& view, const at::Tensor& parent, const at::Tensor& like);
 
-/// `tensor` and its `views` stop being deferred, and share the memory and the version counter of `whole`.
+/// Makes autograd take `view` for a tensor of its own, with the history that it has.
+void forget_base(const at::Tensor& view);
+
+/// Whether neither has been written, so that one version counter can serve both.
+bool can_share_versions(const at::Tensor& tensor, const at::Tensor& whole);
+
+/// `tensor` and its `views` stop being deferred. They share the memory of `whole`, and if they can, its versions.
 void give_memory(const at::Tensor& tensor, c10::ArrayRef<at::Tensor> views, const at::Tensor& whole);
 
 /// False for the views that autograd refuses to have written, such as those of `split`.

@@ -46,6 +46,17 @@ class ByPointer(torch.autograd.Function):
         return 2 * ctx.saved_tensors[0] * gradient[..., None]
 
 
+class SavesItsInput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.square().mean(-1)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * ctx.saved_tensors[0] * gradient[..., None] / CLASSES
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -94,6 +105,12 @@ READS = {
     "custom_function": ByPointer.apply,
     "custom_history": lambda x: Reversed.apply(x).logsumexp(-1),
     "checkpoint": lambda x: checkpoint(lambda x: x.tanh().sum(-1), x, use_reentrant=False),
+    "saved_for_backward": lambda x: SavesItsInput.apply((x * 1).div_(2)),
+    "reentrant_checkpoint": lambda x: checkpoint(lambda x: x.logsumexp(-1), x, use_reentrant=True),
+    "power_in_place": lambda x: (x * 1).pow_(2).mean(-1),
+    "equal": lambda x: (torch.equal(x, x[:, 1:]), torch.equal(x.mT, x.mT)),
+    "permuted": lambda x: (x.mT * 2).detach_().mean(1),
+    "set": lambda x: (y := x.detach() * 1, torch.zeros(1).set_(y[0, 0]).mul_(2)),
     "new_leaf": lambda x: x.detach().requires_grad_().sum(-1),
     "written_through_a_view": written_through_a_view,
     "written_under_a_view": written_under_a_view,
@@ -221,13 +238,90 @@ def test_an_input_that_is_written_later_is_read_as_it_was():
     both_ways(lambda model: model(program).detach().logsumexp(-1))
 
 
-@pytest.mark.parametrize("write", [lambda x: x.add_(1), lambda x: x.data.add_(1)], ids=["seen", "unseen"])
-def test_an_input_that_is_written_before_backward_is_an_error(write):
-    model, offsets = slimgrad.slim(Layers(), BUDGET, exact=False), torch.zeros(CLASSES)
-    rows = model(lambda m: (m.logits() + offsets).logsumexp(-1))
-    write(offsets[:9])
-    with pytest.raises(RuntimeError, match=r"inplace operation|changed since forward"):
+WRITES = {
+    "in place": lambda x: x.mul_(0.5),
+    "through data": lambda x: x.data.mul_(0.5),
+    "by assignment": lambda x: setattr(x, "data", x.data * 0.5),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("written", ["weights", "gate.weight"])
+def test_what_plain_pytorch_does_not_save_may_be_written_before_backward(written, write):
+    def program(m):
+        with torch.no_grad():
+            teacher = m.gate(m.hidden()).softmax(-1)
+        return (teacher * (m.logits() + m.weights).log_softmax(-1)).sum(-1)
+
+    def run(model):
+        rows = model(program)
+        with torch.no_grad():
+            WRITES[write](model.state_dict(keep_vars=True)[written])
+        rows.mean().backward()
+
+    assert both_ways(run).tiled_bytes > 0
+
+
+def test_an_activation_may_be_written_in_the_scope_and_after_it_that_is_an_error():
+    def program(m, in_place):
+        x = m.nodes() * 1
+        add = x.index_add_ if in_place else x.index_add
+        return x, add(0, m.edges[1], x.index_select(0, m.edges[0]).tanh())
+
+    both_ways(lambda model: model(lambda m: program(m, True))[1].mean().backward())
+    for write in "in place", "through data":
+        x, sums = slimgrad.slim(Layers(), BUDGET, exact=False)(lambda m: program(m, False))
+        WRITES[write](x.detach())
+        with pytest.raises(RuntimeError, match="changed since forward"):
+            sums.mean().backward()
+
+
+def test_a_tensor_that_was_saved_and_then_written_raises_as_in_plain_pytorch():
+    logits = slimgrad.slim(Layers(), BUDGET, exact=False)(lambda m: m.logits() * 1)
+    rows = SavesItsInput.apply(logits)
+    logits /= 2
+    slimgrad.keep(logits)
+    with pytest.raises(RuntimeError, match="inplace operation"):
         rows.sum().backward()
+
+
+def test_a_teacher_in_inference_mode():
+    def program(m):
+        with torch.inference_mode():
+            teacher = m.gate(m.hidden())
+        return F.kl_div(m.logits().log_softmax(-1), (teacher / 2).softmax(-1), reduction="batchmean")
+
+    assert both_ways(lambda model: model(program).backward()).tiled_bytes > 0
+
+
+def test_a_write_gives_a_detached_tensor_its_history():
+    def program(m):
+        with torch.no_grad():
+            logits = m.logits()
+        detached = logits.detach()
+        detached += m.gate.bias
+        return m.loss(detached)
+
+    both_ways(lambda model: model(program).backward())
+
+
+def test_a_backward_may_read_the_logits():
+    def run(model):
+        logits, loss = model(with_loss)
+        logits.register_hook(lambda gradient: gradient + 1e-4 * logits.detach())
+        loss.backward()
+        logits, _ = model(with_loss)
+        logits.backward(logits.detach().softmax(-1) / 100)
+
+    both_ways(run)
+
+
+def test_batched_gradients():
+    def run(model):
+        rows = model(lambda m: m.logits().logsumexp(-1).mean(-1))
+        return torch.autograd.grad(rows, model.mix.weight, torch.eye(len(rows)), is_grads_batched=True)
+
+    both_ways(run)
 
 
 @pytest.mark.parametrize("options", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
@@ -258,6 +352,8 @@ def test_bad_calls_raise_pytorchs_errors():
         logits.view(7, -1, 5)
     with pytest.raises(RuntimeError, match="must match the size"):
         logits + torch.ones(5)
+    with pytest.raises(IndexError, match="out of bounds"), slimgrad.Scope(BUDGET, exact=False):
+        torch.ones(10, 32)[torch.arange(20_000)]
     with pytest.raises(IndexError, match="out of bounds"):
         F.cross_entropy(logits.flatten(0, 1), torch.full([logits.numel() // CLASSES], CLASSES))
 

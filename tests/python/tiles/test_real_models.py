@@ -123,5 +123,5 @@ def test_steps_leave_nothing_behind():
             with scope:
                 model.logits()  # never read
 
-    steps(1)
+    peak_of(lambda: steps(1))  # the profiler sees only those frees whose allocations it has seen
     assert peak_of(lambda: steps(12)) <= peak_of(lambda: steps(2)) + 2**18
