@@ -1,6 +1,7 @@
 // Shows a scope the calls of Python's custom autograd functions.
 #include "scope/custom_function.h"
 
+#include <c10/core/SafePyObject.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/python_function.h>
@@ -8,6 +9,7 @@
 
 #include "bindings.h"
 #include "scope/dispatcher.h"
+#include "torch/graph.h"
 #include "torch/interpreter.h"
 
 namespace slimgrad::python {
@@ -134,6 +136,13 @@ void bind_custom_functions(py::module_& parent) {
     pytorchs_apply = original.release();
     function_facts = facts.release();
     return py::reinterpret_steal<py::object>(PyDescr_NewClassMethod(&THPFunctionType, &apply_method));
+  });
+  module.def("before_backward_of", [](const at::Tensor& tensor, py::object callback) {
+    const auto held = std::make_shared<c10::SafePyObject>(callback.release().ptr(), getPyInterpreter());
+    detail::before_node(*tensor.grad_fn(), [held] {
+      const py::gil_scoped_acquire gil;
+      py::handle(held->ptr(getPyInterpreter()))();
+    });
   });
   module.def("offer_checkpoint_input", [](const at::Tensor& tensor, detail::AutogradSavedVariable& variable) {
     if (!detail::ScopeDispatcher::current()) return;

@@ -116,7 +116,7 @@ def after_forward(wrapper: DistributedDataParallel, output: object) -> None:
         return
     queue = torch.autograd.Variable._execution_engine.queue_callback
 
-    def at_start_of_backward(_: object) -> None:
+    def at_start_of_backward() -> None:
         if forward.awaits_gradients:
             forward.awaits_gradients = False
             if forward.has_unreported_refusal:
@@ -126,4 +126,5 @@ def after_forward(wrapper: DistributedDataParallel, output: object) -> None:
 
     for tensor in _find_tensors(output):
         if tensor.grad_fn is not None:
-            tensor.grad_fn.register_prehook(at_start_of_backward)
+            # A hook of autograd's would ask for the gradient, and so make tiled logits' gradient whole.
+            _C.custom_functions.before_backward_of(tensor, at_start_of_backward)

@@ -112,7 +112,8 @@ class DryRun {
   int64_t run(GraphNode& node, int64_t forward_workspace_bytes, const NodeBytes* probed, bool takes_any_strides) {
     if (!states_[&node].is_wanted) return live_;
     const auto* const described = dynamic_cast<const SelfDescribedNode*>(&node);
-    const auto memory = described != nullptr ? described->memory() : SelfDescribedNode::Memory{kNew, node.num_outputs()};
+    const auto memory =
+        described != nullptr ? described->memory() : SelfDescribedNode::Memory{kNew, node.num_outputs()};
     const NodeRule rule = described != nullptr ? NodeRule{memory.result} : rule_of(node, caution_);
     std::vector<Gradient> incoming = std::move(states_[&node].gradients);
     const bool has_gradient = std::ranges::any_of(incoming, [](const Gradient& each) { return each.block != nullptr; });
@@ -172,7 +173,8 @@ class DryRun {
     std::vector<Gradient> gradients;
   };
 
-  // A node's number is usually above those of the nodes that it leads to, but not where a deferred tensor was made whole.
+  // A node's number is usually above those of the nodes that it leads to, but not where a deferred tensor was made
+  // whole.
   std::vector<GraphNode*> in_engines_order(const std::vector<GraphNode*>& nodes) {
     ska::flat_hash_map<GraphNode*, int> waiting;
     std::priority_queue<std::pair<uint64_t, GraphNode*>> ready;

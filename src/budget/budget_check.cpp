@@ -96,7 +96,8 @@ BudgetError budget_error(Tape& tape, MemoryProfile& memory, std::span<const Modu
   int64_t needed_bytes = find_needed_bytes(tape, memory, options);
   std::string tiles_advice;
   if (!options.exact) {
-    needed_bytes = parse_bytes(format_bytes(needed_bytes + plan::share_of(needed_bytes - budget_bytes, kGrowthWithTiles)));
+    needed_bytes =
+        parse_bytes(format_bytes(needed_bytes + plan::share_of(needed_bytes - budget_bytes, kGrowthWithTiles)));
   } else if (const auto bytes = least_tiled_budget(tape.trace(), memory.tile_roles(), needed_bytes)) {
     tiles_advice = c10::str(" With exact=False, which computes wide tensors in tiles, a budget of about ",
                             format_bytes(*bytes), " would do.");

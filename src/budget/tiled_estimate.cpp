@@ -10,8 +10,8 @@ namespace slimgrad::detail {
 namespace {
 
 constexpr int64_t kLeastTiledBytes = 256_KiB;
-constexpr int64_t kNarrowing = 64;        // a result this much smaller is a loss, whichever operator gives it
-constexpr double kRoomForTiles = 2;       // tiles take up to half of a budget
+constexpr int64_t kNarrowing = 64;   // a result this much smaller is a loss, whichever operator gives it
+constexpr double kRoomForTiles = 2;  // tiles take up to half of a budget
 constexpr double kShareWorthTelling = 0.7;
 
 struct WideChain {
@@ -78,7 +78,8 @@ std::optional<int64_t> least_tiled_budget(plan::Trace trace, std::span<const Til
     for (const plan::ValueId id : chain.values) {
       plan::Value& value = trace.values[id];
       const bool is_held = value.released == plan::kNever;
-      const auto end = is_held ? static_cast<plan::OpId>(trace.ops.size()) : std::min<plan::OpId>(value.released, std::ssize(trace.ops));
+      const auto end = is_held ? static_cast<plan::OpId>(trace.ops.size())
+                               : std::min<plan::OpId>(value.released, std::ssize(trace.ops));
       for (plan::OpId op = is_held ? 0 : value.producer; op < end; ++op) {
         lower(trace.ops[op].baseline, op >= value.producer ? value.bytes : 0, is_held ? value.bytes : 0);
       }

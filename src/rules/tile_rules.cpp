@@ -11,7 +11,8 @@ Tiles tiles_of(std::string_view name) {
       {"_to_copy clone elu elu_ gelu gelu_ hardsigmoid hardsigmoid_ hardswish hardswish_ hardtanh hardtanh_ leaky_relu "
        "leaky_relu_ masked_fill masked_fill_ mish mish_ relu relu_ silu silu_ softplus threshold threshold_",
        kPointwise},
-      {"_log_softmax _safe_softmax _softmax all amax amin any argmax argmin cumsum linalg_vector_norm logsumexp max min "
+      {"_log_softmax _safe_softmax _softmax all amax amin any argmax argmin cumsum linalg_vector_norm logsumexp max "
+       "min "
        "std topk var",
        kAlongDims},
       {"sum", kSum},

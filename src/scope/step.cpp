@@ -285,7 +285,8 @@ void Step::finish_locked() {
     for (size_t op = 0; op < measured.size(); ++op) trace.ops[op].baseline = measured[op];
     std::optional<int64_t> tiled_bytes;
     if (!measured.empty()) {
-      const int64_t exact_bytes = plan::least_first_budget(trace, {.kind = plan::Goal::Kind::kBudget, .budget_bytes = 1});
+      const int64_t exact_bytes =
+          plan::least_first_budget(trace, {.kind = plan::Goal::Kind::kBudget, .budget_bytes = 1});
       tiled_bytes = least_tiled_budget(trace, memory_.tile_roles(), exact_bytes);
     }
     log_entry_->set_value({report, std::move(trace), tape_->trace(), tiled_bytes});

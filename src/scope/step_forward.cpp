@@ -149,7 +149,8 @@ tiles::Room Step::room_for_tiles(bool counts_saved) {
   const std::scoped_lock lock(lock_);
   tiles::Room room{stated_bytes_, 0, tiles_};
   // What a limit leaves differs a little from run to run, which must not change the tiles.
-  if (overflow_.has_limit()) room.budget_bytes = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(stated_bytes_)));
+  if (overflow_.has_limit())
+    room.budget_bytes = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(stated_bytes_)));
   if (!counts_saved) return room;
   for (const plan::Value& value : tape_->trace().values) room.saved_bytes += value.saved_by.empty() ? 0 : value.bytes;
   return room;

@@ -28,7 +28,8 @@ at::Tensor record_tiled_operator(const tiles::TiledOperator& tiled) {
     step->abandon(call);
     throw;
   }
-  const OpaqueCall opaque{.rerun = tiled.rerun, .has_made = [](const c10::Storage&) { return true; }, .cost = tiled.cost};
+  const OpaqueCall opaque{
+      .rerun = tiled.rerun, .has_made = [](const c10::Storage&) { return true; }, .cost = tiled.cost};
   call.opaque = &opaque;
   step->commit(call, site, c10::IValue(result), collector.saved);
   return result;

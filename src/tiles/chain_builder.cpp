@@ -47,7 +47,8 @@ bool gives_contiguous_result(at::TensorList arguments, at::IntArrayRef sizes) {
 std::optional<c10::OperatorHandle> functional_twin(const c10::FunctionSchema& schema) {
   const auto is_alike = [](const c10::Argument& a, const c10::Argument& b) { return *a.type() == *b.type(); };
   for (const std::string& overload : {schema.overload_name(), "Tensor_" + schema.overload_name()}) {
-    const auto twin = c10::Dispatcher::singleton().findSchema({schema.name().substr(0, schema.name().size() - 1), overload});
+    const auto twin =
+        c10::Dispatcher::singleton().findSchema({schema.name().substr(0, schema.name().size() - 1), overload});
     if (twin && std::ranges::equal(twin->schema().arguments(), schema.arguments(), is_alike)) return twin;
   }
   return std::nullopt;
@@ -113,14 +114,15 @@ std::vector<at::ScalarType> ChainBuilder::result_types(const TileCall& call, int
   torch::jit::Stack stack = replace_tensors(call.arguments, [&](const at::Tensor& tensor) {
     if (is_wrapped(tensor)) return tensor;
     at::DimVector sizes;
-    for (const int64_t along : *map++) sizes.push_back(along == kWhole ? std::min(length, tensor.sizes()[sizes.size()]) : 1);
+    for (const int64_t along : *map++)
+      sizes.push_back(along == kWhole ? std::min(length, tensor.sizes()[sizes.size()]) : 1);
     return at::ones(sizes, tensor.options());
   });
   call.op.callBoxed(stack);
   std::vector<at::ScalarType> types;
   for (const c10::IValue& result : stack) {
-    const bool is_possible = result.isTensor() && is_plain(result.toTensor()) && result.toTensor().device() == device_ &&
-                             !result.toTensor().is_complex();
+    const bool is_possible = result.isTensor() && is_plain(result.toTensor()) &&
+                             result.toTensor().device() == device_ && !result.toTensor().is_complex();
     if (!is_possible) return {};
     types.push_back(result.toTensor().scalar_type());
   }
@@ -265,7 +267,8 @@ ChainBuilder::Results ChainBuilder::along_dims() {
     }
   }
   Results results;
-  const std::vector<at::ScalarType> types = result_types(call, std::max<int64_t>(count != nullptr ? count->toInt() : 0, 2));
+  const std::vector<at::ScalarType> types =
+      result_types(call, std::max<int64_t>(count != nullptr ? count->toInt() : 0, 2));
   for (; call.result < types.size(); ++call.result) {
     const Results one = finish(express(call, sizes, types[call.result]));
     if (one.empty()) return {};
@@ -280,7 +283,8 @@ ChainBuilder::Results ChainBuilder::sum_or_mean() {
   const c10::IValue* const keeps = argument_named("keepdim");
   const c10::IValue* const dtype = argument_named("dtype");
   if (dims != nullptr && (!dims->isIntList() || !dims->toListRef().empty())) return along_dims();
-  if (dtype != nullptr && dtype->toScalarType() != self.scalar_type() && dtype->toScalarType() != sum_type(self.scalar_type())) {
+  if (dtype != nullptr && dtype->toScalarType() != self.scalar_type() &&
+      dtype->toScalarType() != sum_type(self.scalar_type())) {
     return {};
   }
   at::Tensor total = total_of(input(self));
@@ -296,8 +300,8 @@ ChainBuilder::Results ChainBuilder::product() {
   const at::Tensor& right = tensors.back();
   const int64_t dims = op_.operator_name().name.starts_with("aten::b") ? 3 : 2;
   const auto has_lefts_type = [&](const at::Tensor& tensor) { return tensor.dtype() == left.dtype(); };
-  if (argument_named("out_dtype") != nullptr || left.dim() != dims || right.dim() != dims || !left.is_floating_point() ||
-      left.size(-1) != right.size(-2) || (dims == 3 && left.size(0) != right.size(0)) ||
+  if (argument_named("out_dtype") != nullptr || left.dim() != dims || right.dim() != dims ||
+      !left.is_floating_point() || left.size(-1) != right.size(-2) || (dims == 3 && left.size(0) != right.size(0)) ||
       !std::ranges::all_of(tensors, has_lefts_type)) {
     return {};
   }
@@ -347,7 +351,8 @@ ChainBuilder::Results ChainBuilder::dropout() {
   static const auto multiply = c10::Dispatcher::singleton().findSchemaOrThrow("aten::mul", "Tensor");
   const at::Tensor& self = tensor_at(0);
   const double p = arguments_[1].toDouble();
-  if (!arguments_[2].toBool() || p <= 0 || p >= 1 || !self.is_cpu() || !self.is_contiguous() || !self.is_floating_point()) {
+  if (!arguments_[2].toBool() || p <= 0 || p >= 1 || !self.is_cpu() || !self.is_contiguous() ||
+      !self.is_floating_point()) {
     return {};
   }
   const at::Tensor bits =

@@ -81,7 +81,8 @@ ExpressionPtr ChainBuilder::gathering(ExpressionPtr from, int64_t dim, const at:
   static const auto op = operator_named("aten::gather");
   const at::ScalarType dtype = from->dtype;
   TileCall call{op, {index, dim, index, false}, {whole_along(dim, index.dim()), whole_along(kWhole, index.dim())}};
-  return call_expression(Expression::Kind::kOperator, std::move(call), index.sizes(), dtype, {std::move(from), input(index)});
+  return call_expression(Expression::Kind::kOperator, std::move(call), index.sizes(), dtype,
+                         {std::move(from), input(index)});
 }
 
 ChainBuilder::Results ChainBuilder::gather() {

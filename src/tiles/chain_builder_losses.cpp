@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "tiles/chain_builder.h"
+#include "torch/stack.h"
 
 namespace slimgrad::detail::tiles {
 namespace {
@@ -45,6 +46,15 @@ ChainBuilder::Results ChainBuilder::class_loss() {
   const bool has_weights = tensors.size() > 2;
   if (!has_probabilities && (!has_classes || Deferred::of(target))) return {};
   if (has_weights && (tensors[2].dim() != 1 || tensors[2].dtype() != scores.dtype())) return {};
+  // Smoothing sums over the classes. In 16 bits all rows would round that sum alike, and the mean would keep the error.
+  const c10::IValue* const smoothing = argument_named("label_smoothing");
+  if (smoothing != nullptr && smoothing->toDouble() > 0 && c10::isReducedFloatingType(scores.scalar_type())) {
+    torch::jit::Stack stack = replace_tensors(arguments_, [](const at::Tensor& tensor) {
+      return tensor.is_floating_point() ? tensor.to(at::kFloat) : tensor;
+    });
+    op_.callBoxed(stack);
+    return {stack[0].toTensor().to(scores.scalar_type())};
+  }
   TileCall call{op_, arguments_, {with_classes, has_classes ? rows : with_classes}};
   if (has_weights) call.dim_maps.push_back({kWhole});
   const int64_t reduction = take_reduction(call);

@@ -46,13 +46,16 @@ struct Convolution {
   [[nodiscard]] bool is_valid() const {
     const auto fits = [&](const at::DimVector* numbers) { return numbers->size() == spatial_dims(); };
     return input.sizes.size() > kFirstSpatialDim && weight.sizes.size() == input.sizes.size() &&
-           is_kernel_type(input.dtype()) && std::ranges::all_of(std::array{&stride, &padding, &dilation, &output_padding}, fits) &&
-           std::ranges::min(stride) > 0 && std::ranges::min(padding) >= 0 && std::ranges::min(result_sizes(input.sizes)) > 0;
+           is_kernel_type(input.dtype()) &&
+           std::ranges::all_of(std::array{&stride, &padding, &dilation, &output_padding}, fits) &&
+           std::ranges::min(stride) > 0 && std::ranges::min(padding) >= 0 &&
+           std::ranges::min(result_sizes(input.sizes)) > 0;
   }
 
   [[nodiscard]] std::vector<int64_t> result_sizes(at::IntArrayRef sizes) const {
-    return transposed ? at::native::conv_input_size(sizes, weight.sizes, padding, output_padding, stride, dilation, groups)
-                      : at::native::conv_output_size(sizes, weight.sizes, padding, stride, dilation);
+    return transposed
+               ? at::native::conv_input_size(sizes, weight.sizes, padding, output_padding, stride, dilation, groups)
+               : at::native::conv_output_size(sizes, weight.sizes, padding, stride, dilation);
   }
 
   [[nodiscard]] int64_t bytes(at::IntArrayRef sizes) const {
@@ -62,7 +65,9 @@ struct Convolution {
   /// In backward, for an input of `sizes`. On the CPU, small inputs get a kernel that unfolds them.
   [[nodiscard]] int64_t workspace_bytes(at::IntArrayRef sizes) const {
     using enum at::native::ConvBackend;
-    const auto stand_in = [&](at::IntArrayRef of) { return stand_in_without_memory(of, input.dtype(), input.options.device()); };
+    const auto stand_in = [&](at::IntArrayRef of) {
+      return stand_in_without_memory(of, input.dtype(), input.options.device());
+    };
     const OwnOperatorsGuard own;
     const at::native::ConvBackend backend = at::native::select_conv_backend(
         stand_in(sizes), stand_in(weight.sizes), std::nullopt, c10::fromIntArrayRefSlow(stride),
@@ -203,7 +208,9 @@ class ConvolutionBackward final : public BackwardNode, public SelfDescribedNode 
                         input.defined() ? padded_input(input, piece, cuts_) : stand_in(padded_sizes(piece, cuts_)));
       if (mask[0]) piece.input.of(sums[0]).add_(parts[0].narrow(cuts_.dim, piece.before, piece.input.size[cuts_.dim]));
       for (size_t i = 1; i < mask.size(); ++i) {
-        if (mask[i]) sums[i] = sums[i].defined() ? sums[i].add_(parts[i]) : parts[i].to(i == kBias ? at::kDouble : sum_type(parts[i].scalar_type()));
+        if (mask[i])
+          sums[i] = sums[i].defined() ? sums[i].add_(parts[i])
+                                      : parts[i].to(i == kBias ? at::kDouble : sum_type(parts[i].scalar_type()));
       }
     }
     return sums;  // autograd casts them
@@ -231,9 +238,10 @@ void convolution_in_tiles(const c10::OperatorHandle& op, torch::jit::Stack* stac
     const KernelGuard guard;
     const Convolution each = for_pieces(conv, cuts);
     for (const Piece& piece : pieces_of(conv, cuts)) {
-      const at::Tensor part = at::convolution(padded_input(input, piece, cuts), weight, bias, conv.stride, each.padding, conv.dilation,
-                                              conv.transposed, conv.output_padding, conv.groups);
-      if (!result.defined()) result = at::empty(conv.result_sizes(input.sizes()), part.options(), part.suggest_memory_format());
+      const at::Tensor part = at::convolution(padded_input(input, piece, cuts), weight, bias, conv.stride, each.padding,
+                                              conv.dilation, conv.transposed, conv.output_padding, conv.groups);
+      if (!result.defined())
+        result = at::empty(conv.result_sizes(input.sizes()), part.options(), part.suggest_memory_format());
       piece.result.of(result).copy_(part);
     }
   }
@@ -248,7 +256,8 @@ TORCH_LIBRARY_FRAGMENT(slimgrad, library) {
       "convolution_in_tiles(Tensor input, Tensor weight, Tensor? bias, int[] stride, int[] padding, int[] dilation, "
       "bool transposed, int[] output_padding, int groups, int samples, int dim, int length) -> Tensor");
   for (const auto key : {c10::DispatchKey::CompositeExplicitAutograd, c10::DispatchKey::Autograd}) {
-    library.impl("convolution_in_tiles", torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<&convolution_in_tiles>()));
+    library.impl("convolution_in_tiles",
+                 torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<&convolution_in_tiles>()));
   }
 }
 

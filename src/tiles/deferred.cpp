@@ -69,7 +69,8 @@ bool Deferred::try_view(const OperatorCall& call) {
     view->base_ = base;
     view->base_expression_ = base_expression;
     view->is_detached_ = contents->is_detached_ || like.grad_fn() == nullptr;
-    view->expression_ = view_expression(base_expression, like, view->is_detached_ ? GraphEdge() : gradient_edge_of(like));
+    view->expression_ =
+        view_expression(base_expression, like, view->is_detached_ ? GraphEdge() : gradient_edge_of(like));
     is_possible = is_possible && view->expression_ && like.dtype() == base.dtype() && !like.is_neg();
     const c10::InferenceMode as_parent(parent.is_inference());
     at::Tensor result = make_deferred(like, view);

@@ -21,7 +21,8 @@ std::optional<c10::Device> device_of(Arguments arguments) {
   std::optional<c10::Device> device;
   bool is_possible = true;
   for_each_tensor(arguments, [&](const at::Tensor& tensor) {
-    is_possible = is_possible && (Deferred::of(tensor) || is_plain(tensor)) && !tensor.is_complex() && tensor.numel() > 0;
+    is_possible =
+        is_possible && (Deferred::of(tensor) || is_plain(tensor)) && !tensor.is_complex() && tensor.numel() > 0;
     if (!is_possible || (tensor.is_cpu() && tensor.dim() == 0)) return;
     is_possible = device.value_or(tensor.device()) == tensor.device();
     device = tensor.device();
@@ -86,7 +87,8 @@ bool handle_deferred(const OperatorCall& call) {
   const size_t count = call.arguments().size();
   for (size_t i = 0; i < count; ++i) {
     c10::IValue& argument = torch::jit::peek(call.stack, i, count);
-    const bool needs_very_tensor = rule.is_view || (rule.is_in_place ? i == 0 : !rule.writes_in_training.empty());  // `set_` keeps any
+    const bool needs_very_tensor =
+        rule.is_view || (rule.is_in_place ? i == 0 : !rule.writes_in_training.empty());  // `set_` keeps any
     const ArgumentUse use = needs_very_tensor ? ArgumentUse::kMayRead : rule.uses[i];
     argument = replace_tensors(argument, [&](const at::Tensor& tensor) { return stand_in_for(tensor, use); })[0];
   }
@@ -117,13 +119,16 @@ int64_t widened_bytes(const OpRule& rule, Arguments arguments) {
     case Tiles::kProduct: {
       const at::Tensor& left = arguments[*rule.weight - 1].toTensor();
       const at::Tensor& right = arguments[*rule.weight].toTensor();
-      if (left.dim() < 2 || right.dim() < 2 || left.numel() == 0 || right.size(-1) < kWidening * left.size(-1)) return 0;
+      if (left.dim() < 2 || right.dim() < 2 || left.numel() == 0 || right.size(-1) < kWidening * left.size(-1))
+        return 0;
       return bytes_of(left) / left.size(-1) * right.size(-1);
     }
     case Tiles::kSelect:
       return arguments[1].isInt() ? selected_bytes(arguments[0].toTensor(), arguments[1].toInt(), arguments[2]) : 0;
     case Tiles::kIndex:
-      return arguments[1].toListRef().size() == 1 ? selected_bytes(arguments[0].toTensor(), 0, arguments[1].toListRef()[0]) : 0;
+      return arguments[1].toListRef().size() == 1
+                 ? selected_bytes(arguments[0].toTensor(), 0, arguments[1].toListRef()[0])
+                 : 0;
     case Tiles::kConvolution:
       return convolution_bytes(arguments);
     default:
@@ -133,7 +138,8 @@ int64_t widened_bytes(const OpRule& rule, Arguments arguments) {
 
 bool try_deferring(const OperatorCall& call, const OpRule& rule, const Room& room) {
   if (Deferred::is_making_whole()) return false;
-  if (rule.tiles == Tiles::kConvolution) return device_of(call.arguments()) && try_convolution_in_tiles(call.stack, room);
+  if (rule.tiles == Tiles::kConvolution)
+    return device_of(call.arguments()) && try_convolution_in_tiles(call.stack, room);
   set_deferred_handler(handle_deferred);
   return try_rule(call, rule, room);
 }

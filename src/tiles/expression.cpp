@@ -15,7 +15,8 @@ bool is_number(const at::Tensor& tensor) {
 
 class InputExpression final : public Expression {
  public:
-  explicit InputExpression(const at::Tensor& tensor) : Expression(Kind::kInput, tensor.sizes(), tensor.scalar_type(), {}) {
+  explicit InputExpression(const at::Tensor& tensor)
+      : Expression(Kind::kInput, tensor.sizes(), tensor.scalar_type(), {}) {
     needs_gradient = tensor.requires_grad();
   }
 
@@ -25,12 +26,13 @@ class InputExpression final : public Expression {
 
 class CallExpression final : public Expression {
  public:
-  CallExpression(Kind kind, TileCall call, at::IntArrayRef sizes, at::ScalarType dtype, std::vector<ExpressionPtr> inputs)
+  CallExpression(Kind kind, TileCall call, at::IntArrayRef sizes, at::ScalarType dtype,
+                 std::vector<ExpressionPtr> inputs)
       : Expression(kind, sizes, dtype, std::move(inputs)), call_(std::move(call)), is_followed_(sizes.size(), 0) {
     const OwnOperatorsGuard own;
     const at::Tensor placeholder = at::empty({0});
-    call_.arguments =
-        replace_tensors(call_.arguments, [&](const at::Tensor& tensor) { return is_number(tensor) ? tensor : placeholder; });
+    call_.arguments = replace_tensors(
+        call_.arguments, [&](const at::Tensor& tensor) { return is_number(tensor) ? tensor : placeholder; });
     for (const DimMap& map : call_.dim_maps) {
       for (const int64_t dim : map) {
         if (dim != kWhole) is_followed_[dim] = 1;
@@ -63,8 +65,8 @@ class CallExpression final : public Expression {
 
   [[nodiscard]] at::Tensor compute(const Box& box, at::TensorList parts) const override {
     const at::Tensor* next = parts.begin();
-    torch::jit::Stack stack =
-        replace_tensors(call_.arguments, [&](const at::Tensor& tensor) { return is_number(tensor) ? tensor : *next++; });
+    torch::jit::Stack stack = replace_tensors(
+        call_.arguments, [&](const at::Tensor& tensor) { return is_number(tensor) ? tensor : *next++; });
     call_.op.callBoxed(stack);
     return box.within(computed_for(box)).of(std::move(stack[call_.result]).toTensor());
   }

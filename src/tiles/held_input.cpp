@@ -55,13 +55,15 @@ at::Tensor HeldInput::tensor() {
   const bool has_memory = view.begin_byte() + view.span_bytes() <= bytes_of(contents_.storage());
   TORCH_CHECK(has_memory && (!before_write_ || *before_write_ == Checksum(contents_)),
               "slimgrad: with exact=False, this tensor was never stored, and can no longer be computed: the tensor of "
-              "shape ", contents_.sizes(), " that it comes from has been ", has_memory ? "changed" : "freed",
+              "shape ",
+              contents_.sizes(), " that it comes from has been ", has_memory ? "changed" : "freed",
               " since, as a weight is by the optimiser's step. Read it before that, or call slimgrad.keep on it.");
   if (std::exchange(before_write_, std::nullopt)) watch();
   // A scope knows a parameter by the very tensor.
   if (auto impl = original_.lock()) {
     at::Tensor original(std::move(impl));
-    if (!original.is_inference() && is_same_view(original, contents_) && gradient_edge_of(original) == edge_) return original;
+    if (!original.is_inference() && is_same_view(original, contents_) && gradient_edge_of(original) == edge_)
+      return original;
   }
   return with_history(contents_, edge_);
 }

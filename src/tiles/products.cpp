@@ -16,13 +16,15 @@ constexpr int64_t kCachedElements = int64_t{1} << 17;
 constexpr int64_t kPiecesInFloat = 8;  // so that the copies in float32 stay small
 
 // oneDNN copies only its second factor, so the two change places.
-at::Tensor multiply_by_linear_weight(const at::Tensor& left, const at::Tensor& right, const c10::OperatorHandle& linear) {
+at::Tensor multiply_by_linear_weight(const at::Tensor& left, const at::Tensor& right,
+                                     const c10::OperatorHandle& linear) {
   const at::Tensor rows = left.contiguous();
   at::Tensor result = at::empty({left.size(0), right.size(1)}, left.options());
   const int64_t step = std::min(kCachedElements / left.size(0), right.size(1) / kPiecesInFloat + 1);
   for (int64_t first = 0; first < right.size(1); first += step) {
     const at::Tensor weight = right.slice(1, first, first + step).t();
-    const auto part = call_operator(linear, weight, rows, std::nullopt, "none", c10::List<std::optional<c10::Scalar>>(), "");
+    const auto part =
+        call_operator(linear, weight, rows, std::nullopt, "none", c10::List<std::optional<c10::Scalar>>(), "");
     result.slice(1, first, first + step).copy_(part[0].toTensor().t());
   }
   return result;
@@ -33,7 +35,8 @@ at::Tensor multiply_by_linear_weight(const at::Tensor& left, const at::Tensor& r
 at::Tensor product_of(const at::Tensor& left, const at::Tensor& right) {
   static const auto linear = c10::Dispatcher::singleton().findSchema({"mkldnn::_linear_pointwise", ""});
   if (left.dim() != 2) return at::bmm(left, right);
-  if (!left.is_cpu() || left.scalar_type() != at::kFloat || left.size(0) > kFewRows || right.numel() < kLeastLargeWeight) {
+  if (!left.is_cpu() || left.scalar_type() != at::kFloat || left.size(0) > kFewRows ||
+      right.numel() < kLeastLargeWeight) {
     return at::mm(left, right);
   }
   if (right.is_contiguous() && right.size(0) > right.size(1)) return at::mm(right.t(), left.t()).t();

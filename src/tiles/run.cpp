@@ -146,8 +146,8 @@ class TileRunner {
     }
     const c10::AutoGradMode grad_mode(differentiates && !adds_in_place);
     if (!adds_in_place) return result_of(expression, box, parts);
-    const at::Tensor value =
-        &expression == skipped_ ? at::empty({}, parts[0].options()).expand(box.size) : result_of(expression, box, parts);
+    const at::Tensor value = &expression == skipped_ ? at::empty({}, parts[0].options()).expand(box.size)
+                                                     : result_of(expression, box, parts);
     return TileNode::attach(value, parts, [this, &expression, box, parts](const at::Tensor& gradient) {
       return differentiate(expression, box, parts, gradient);
     });
@@ -178,7 +178,8 @@ class TileRunner {
       } else if (position + 2 == parts.size()) {
         result = product_of(gradient, parts[position + 1].mT());
       } else {
-        result = at::sum_to(sum.defined() ? gradient.to(sum_type(expression.dtype)) : gradient, at::IntArrayRef(part.size));
+        result =
+            at::sum_to(sum.defined() ? gradient.to(sum_type(expression.dtype)) : gradient, at::IntArrayRef(part.size));
       }
       if (sum.defined() && result.defined()) sum.add_(std::exchange(result, {}));
     }
@@ -255,8 +256,10 @@ at::Tensor start_sum(const Expression& expression, const at::Tensor& like, c10::
   // Plain PyTorch sums a bias's gradient pairwise, which tiles that are added one by one match only in a wider type.
   const bool is_vector = std::ranges::count(expression.sizes, 1) + 1 >= std::ssize(expression.sizes);
   const bool is_bias = is_vector && expression.bytes() <= kLargestBiasBytes;
-  const auto options = at::device(device).dtype(is_bias && expression.dtype == at::kFloat ? at::kDouble : sum_type(expression.dtype));
-  return like.defined() ? at::zeros_like(like, like.options().dtype(options.dtype())) : at::zeros(expression.sizes, options);
+  const auto options =
+      at::device(device).dtype(is_bias && expression.dtype == at::kFloat ? at::kDouble : sum_type(expression.dtype));
+  return like.defined() ? at::zeros_like(like, like.options().dtype(options.dtype()))
+                        : at::zeros(expression.sizes, options);
 }
 
 at::Tensor run_forward(const Chain& chain, const Tiling& tiling, at::TensorList inputs, c10::Device device,

@@ -1,8 +1,8 @@
 // An input of a chain, from forward until backward computes the tiles again.
 //
-// Plain PyTorch wouldn't have saved every such input, so the program is free to write it meanwhile. One from outside the
-// step stays a HeldInput, which is copied before any write. One that the step has made is left to the scope to evict,
-// and is copied before an operator in the scope writes it. Any other change fails a checksum, and is an error.
+// Plain PyTorch wouldn't have saved every such input, so the program is free to write it meanwhile. One from outside
+// the step stays a HeldInput, which is copied before any write. One that the step has made is left to the scope to
+// evict, and is copied before an operator in the scope writes it. Any other change fails a checksum, and is an error.
 #pragma once
 
 #include <torch/csrc/autograd/saved_variable.h>

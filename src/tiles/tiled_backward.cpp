@@ -107,7 +107,8 @@ class TiledBackward final : public GraphNode, public SelfDescribedNode {
   }
 
   // A gradient that is batched, or is itself to be differentiated, needs the whole graph of its computation.
-  variable_list differentiate_whole(const std::vector<size_t>& wanted, at::TensorList inputs, const at::Tensor& gradient) {
+  variable_list differentiate_whole(const std::vector<size_t>& wanted, at::TensorList inputs,
+                                    const at::Tensor& gradient) {
     const bool creates_graph = c10::GradMode::is_enabled();
     const OrdinaryForwardGuard ordinary(/*grad_mode=*/true);
     const OwnOperatorsGuard own;
@@ -234,7 +235,8 @@ GraphEdge make_deferred_node(const BoundChain& bound) {
   std::vector<std::shared_ptr<InputSlot>> slots;
   for (const auto& input : bound.inputs) {
     std::weak_ptr<InputSlot>& shared = input->expression()->links.slot;
-    slots.push_back(shared.expired() ? std::make_shared<InputSlot>(InputSlot{std::make_shared<SavedInput>(input)}) : shared.lock());
+    slots.push_back(shared.expired() ? std::make_shared<InputSlot>(InputSlot{std::make_shared<SavedInput>(input)})
+                                     : shared.lock());
     shared = slots.back();
   }
   const auto node = make_node<TiledBackward>(bound, std::move(slots));

@@ -40,8 +40,8 @@ void split(const Box& box, int64_t limit_bytes, Measure bytes_of, std::vector<Bo
       return bytes_of(box.narrow(dim, start, size / 2)) <= share_of(bytes, kShareOfHelpfulHalf);
     };
     if (size == 1 || !(helps(0) || helps(size - size / 2))) continue;
-    int64_t length = std::clamp<int64_t>(
-        share_of(size, static_cast<double>(limit_bytes) / static_cast<double>(bytes)), 1, (size + 1) / 2);
+    int64_t length = std::clamp<int64_t>(share_of(size, static_cast<double>(limit_bytes) / static_cast<double>(bytes)),
+                                         1, (size + 1) / 2);
     if (length > 2 * kRowMultiple) length -= length % kRowMultiple;
     for (int64_t start = 0; start < size; start += length) {
       split(box.narrow(dim, start, std::min(length, size - start)), limit_bytes, bytes_of, pieces);
@@ -52,7 +52,8 @@ void split(const Box& box, int64_t limit_bytes, Measure bytes_of, std::vector<Bo
 }
 
 bool has_only_inputs(const Expression& expression) {
-  return std::ranges::all_of(expression.inputs, [](const auto& input) { return input->kind == Expression::Kind::kInput; });
+  return std::ranges::all_of(expression.inputs,
+                             [](const auto& input) { return input->kind == Expression::Kind::kInput; });
 }
 
 // Blocks are of no use where another product needs large tiles anyway, or where there is no cache to stay in.
@@ -60,7 +61,8 @@ bool has_blocks(const Chain& chain, c10::Device device) {
   const auto& all = chain.expressions();
   return device.is_cpu() && !is_matrix_product(chain.root()) &&
          std::ranges::any_of(all, [](const Expression* each) { return is_matrix_product(*each); }) &&
-         std::ranges::all_of(all, [](const Expression* each) { return !is_matrix_product(*each) || has_only_inputs(*each); });
+         std::ranges::all_of(
+             all, [](const Expression* each) { return !is_matrix_product(*each) || has_only_inputs(*each); });
 }
 
 std::vector<Block> blocks_for(const Chain& chain, const Box& box) {
@@ -137,7 +139,8 @@ Tiling choose_tiling(const Chain& chain, const Room& room, c10::Device device) {
   const int64_t free_bytes =
       std::max(room.budget_bytes - gradient_sum_bytes(chain), share_of(room.budget_bytes, kLeastLeftByGradients));
   int64_t tile_limit = share_of(free_bytes, is_blocked ? kTileShareInBlock : kTileShare);
-  const bool has_weights = std::ranges::any_of(chain.expressions(), [](const auto* e) { return is_matrix_product(*e); });
+  const bool has_weights =
+      std::ranges::any_of(chain.expressions(), [](const auto* e) { return is_matrix_product(*e); });
   if (device.is_cpu() && (is_blocked || !has_weights)) tile_limit = std::min(tile_limit, kCachedBytes);
   tile_limit = std::max(tile_limit, std::min(tile_bytes(whole) / kMostTiles, kCachedBytes));
 

@@ -1,4 +1,5 @@
-// The expressions that only rearrange elements. Any view is a reshape and then a window, so no view operator needs a rule.
+// The expressions that only rearrange elements. Any view is a reshape and then a window, so no view operator needs a
+// rule.
 #include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 #include <c10/util/FunctionRef.h>

@@ -153,7 +153,8 @@ void give_memory(const at::Tensor& tensor, c10::ArrayRef<at::Tensor> views, cons
 
 bool may_be_written_in_place(const at::Tensor& tensor) {
   return !tensor.is_view() || !c10::GradMode::is_enabled() ||
-         torch::autograd::impl::get_view_autograd_meta(tensor)->get_creation_meta() == torch::autograd::CreationMeta::DEFAULT;
+         torch::autograd::impl::get_view_autograd_meta(tensor)->get_creation_meta() ==
+             torch::autograd::CreationMeta::DEFAULT;
 }
 
 void note_written(const at::Tensor& tensor, const GraphEdge& edge) {

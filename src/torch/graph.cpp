@@ -92,8 +92,9 @@ bool backward_reaches(const GraphNode& node) {
 }
 
 bool is_gradient_watched(GraphNode& node) {
-  if (!node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() || !node.pre_hooks().empty() ||
-      !node.post_hooks().empty()) {
+  const auto is_ours = [](const auto& hook) { return dynamic_cast<CallBeforeNode*>(hook.get()) != nullptr; };
+  if (!node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() || !node.post_hooks().empty() ||
+      !std::ranges::all_of(node.pre_hooks(), is_ours)) {
     return true;
   }
   const auto* const chosen = torch::autograd::get_current_graph_task_exec_info();

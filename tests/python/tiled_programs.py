@@ -21,7 +21,11 @@ class Layers(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.embed, self.mix = nn.Embedding(CLASSES, WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.head, self.gate, self.down = nn.Linear(WIDTH, CLASSES), nn.Linear(WIDTH, CLASSES), nn.Linear(CLASSES, WIDTH)
+        self.head, self.gate, self.down = (
+            nn.Linear(WIDTH, CLASSES),
+            nn.Linear(WIDTH, CLASSES),
+            nn.Linear(CLASSES, WIDTH),
+        )
         self.adapter = nn.Sequential(nn.Linear(CLASSES, 4, bias=False), nn.Linear(4, WIDTH, bias=False))
         self.message, self.bias = nn.Linear(WIDTH, 32), nn.Parameter(torch.randn(2, 1, TOKENS))
         self.register_buffer("ids", torch.randint(CLASSES, (BATCH, TOKENS)))
@@ -126,7 +130,7 @@ PROGRAMS = {
     "cross_entropy": lambda m: m.loss(m.logits()),
     "sum_over_items": lambda m: m.loss(m.logits(), reduction="sum") / 777,
     "each_row": lambda m: m.loss(m.logits(), reduction="none"),
-    "smoothed_and_weighted": lambda m: m.loss(m.logits(), label_smoothing=0.1, weight=m.weights),
+    "smoothed_and_weighted": lambda m: m.loss(x := m.logits(), label_smoothing=0.1, weight=m.weights.to(x.dtype)),
     "classes_in_the_middle": lambda m: F.cross_entropy(m.logits().transpose(1, 2), m.labels),
     "soft_targets": lambda m: F.cross_entropy(m.logits().flatten(0, 1), m.gate(m.hidden()).flatten(0, 1).softmax(-1)),
     "negative_log_likelihood": lambda m: F.nll_loss(m.logits().log_softmax(-1).flatten(0, 1), m.labels.view(-1)),

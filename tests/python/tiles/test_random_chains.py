@@ -93,7 +93,9 @@ def outcome(seed, scope):
 @pytest.mark.parametrize("first", range(0, 400, 100))
 def test_random_chains(first, request):
     tiled = 0
-    seeds = range(first, first + 100) if not request.config.getoption("--full") else range(10 * first, 10 * first + 1000)
+    seeds = (
+        range(first, first + 100) if not request.config.getoption("--full") else range(10 * first, 10 * first + 1000)
+    )
     for seed in seeds:
         scope = slimgrad.Scope(random.Random(seed).randrange(200_000, 1_500_000), exact=False, on_overflow="warn")
         found, expected = outcome(seed, scope), outcome(seed, slimgrad.paused())

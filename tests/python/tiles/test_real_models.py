@@ -23,7 +23,9 @@ CONFIGS = {
     "soft_capped": lambda: transformers.Gemma2Config(**SIZES, num_key_value_heads=1, head_dim=16),
     "scaled": lambda: transformers.CohereConfig(**SIZES, bos_token_id=1, eos_token_id=2),
     "divided": lambda: transformers.GraniteConfig(**SIZES, logits_scaling=3.0),
-    "gpt2": lambda: transformers.GPT2Config(vocab_size=WORDS, n_embd=32, n_layer=2, n_head=2, bos_token_id=1, eos_token_id=2),
+    "gpt2": lambda: transformers.GPT2Config(
+        vocab_size=WORDS, n_embd=32, n_layer=2, n_head=2, bos_token_id=1, eos_token_id=2
+    ),
 }
 
 
