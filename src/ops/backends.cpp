@@ -1,6 +1,8 @@
 #include "ops/backends.h"
 
 #include <ATen/DeviceAccelerator.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/convolution_backward.h>
@@ -64,6 +66,12 @@ bool has_usual_kernels(c10::Device device) {
   std::atomic<Verdict>& verdict = verdicts[static_cast<size_t>(device.type())];
   if (verdict == Verdict::kUntried) verdict = passes_trial(device) ? Verdict::kUsual : Verdict::kOther;
   return verdict == Verdict::kUsual;
+}
+
+bool autocast_casts_inside_losses(c10::DeviceType device) {
+  static const auto loss = c10::Dispatcher::singleton().findSchemaOrThrow("aten::nll_loss", "");
+  return at::autocast::is_autocast_enabled(device) &&
+         loss.hasKernelForDispatchKey(at::autocast::get_autocast_dispatch_key_from_device_type(device));
 }
 
 }  // namespace slimgrad::detail

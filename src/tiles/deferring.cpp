@@ -1,9 +1,8 @@
 #include "tiles/deferring.h"
 
 #include <ATen/ExpandUtils.h>
-#include <ATen/autocast_mode.h>
 
-#include "ops/operator.h"
+#include "ops/backends.h"
 #include "tiles/chain_builder.h"
 #include "tiles/convolution.h"
 #include "torch/kernel_state.h"
@@ -41,12 +40,12 @@ bool try_rule(const OperatorCall& call, const OpRule& rule, const Room& room) {
   return true;
 }
 
-// Losses and dropout have rules although they only call other operators. On CUDA, autocast casts inside a loss.
+// Losses and dropout have rules although they only call other operators.
 bool has_rule_before_decomposing(const OperatorCall& call, const OpRule& rule) {
   if (call.awaits_autocast() || (rule.tiles != Tiles::kClassLoss && rule.tiles != Tiles::kDropout)) return false;
   const at::Tensor& self = call.arguments()[0].toTensor();
-  return rule.tiles == Tiles::kDropout || self.element_size() >= 4 ||
-         !at::autocast::is_autocast_enabled(self.device().type());
+  const c10::DeviceType device = self.device().type();
+  return rule.tiles == Tiles::kDropout || self.element_size() >= 4 || !autocast_casts_inside_losses(device);
 }
 
 /// What an operator without a rule gets in the place of `tensor`, unless it needs the very tensor.

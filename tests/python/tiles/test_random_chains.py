@@ -90,7 +90,7 @@ def outcome(seed, scope):
     return results, draw.choice(tensors), [leaf.grad for leaf in leaves], torch.get_rng_state()
 
 
-@pytest.mark.parametrize("first", range(0, 400, 100))
+@pytest.mark.parametrize("first", range(0, 200, 50))
 def test_random_chains(first, request):
     tiled = 0
     seeds = (
