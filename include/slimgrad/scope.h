@@ -15,6 +15,13 @@
 #include <string>
 #include <type_traits>
 
+namespace torch::nn {
+class Module;
+}  // namespace torch::nn
+namespace torch::optim {
+class Optimizer;
+}  // namespace torch::optim
+
 namespace slimgrad {
 namespace detail {
 class ScopeState;
@@ -40,7 +47,7 @@ struct ScopeOptions {
   /// Instead of a budget: the most that the process may hold on the device in all (on the CPU, resident memory).
   std::optional<int64_t> limit_bytes = std::nullopt;
   /// "cpu" (from an accelerator to host memory) or a folder: a third place for a saved tensor, used under a budget
-  /// where that is cheaper than recomputing it.
+  /// where that is cheaper than recomputing it. Under a limit, what the scope manages may wait there too.
   std::optional<std::string> offload = std::nullopt;
   /// Saved tensors are always checked when they are recomputed. This checks every step on the way too, so that an
   /// error names the first operator that differs.
@@ -49,6 +56,8 @@ struct ScopeOptions {
   /// Whether results must have plain PyTorch's bits. Without it, sums may be taken in another order, so a tensor that
   /// is too wide for the budget is computed in tiles and is never whole.
   bool exact = true;
+  /// With `offload = "cpu"`: a folder for the weights, gradients and state that host memory has no room for.
+  std::optional<std::string> spill_folder = std::nullopt;
 };
 
 /// Of one step. Weights and other leaves aren't counted as saved.
@@ -66,6 +75,11 @@ struct ScopeStats {
   double recompute_seconds = 0;
   /// Of the tensors that were computed in tiles, and were never whole.
   int64_t tiled_bytes = 0;
+  /// Of the weights, gradients and optimiser state that were out of memory when memory was fullest.
+  int64_t paged_bytes = 0;
+  /// Of those that changed in a folder, from the start of the step until the next one's, so with the optimiser's step.
+  /// Each tensor counts once. Saved tensors are in `offloaded_bytes`.
+  int64_t paged_written_bytes = 0;
 };
 
 /// Prints a small table.
@@ -129,6 +143,13 @@ class Scope {
       return std::forward<decltype(result)>(result);
     }
   }
+
+  /// Under a limit with `offload`, the module's parameters and buffers and their gradients may be paged. The scope
+  /// doesn't keep the module alive.
+  void manage(const std::shared_ptr<torch::nn::Module>& module) const;
+
+  /// Takes the optimiser's step within the limit. Its weights and state are managed from then on.
+  void step(torch::optim::Optimizer& optimizer) const;
 
   /// Of the last step, or with `worst`, of the one with the highest peak.
   [[nodiscard]] ScopeStats stats(bool worst = false) const;

@@ -8,6 +8,7 @@
 #include <slimgrad/functional.h>
 #include <slimgrad/layers.h>
 #include <slimgrad/modules.h>
+#include <slimgrad/paged.h>
 #include <slimgrad/pipes.h>
 #include <slimgrad/precision.h>
 #include <slimgrad/profile.h>

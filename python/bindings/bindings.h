@@ -27,6 +27,7 @@ void bind_custom_functions(py::module_& parent);
 void bind_functional(py::module_& parent);
 void install_module_finder(py::module_& module);
 void bind_scope(py::module_& parent);
+void bind_paging(py::module_& parent);
 void bind_profile(py::module_& parent);
 void bind_checkpoint(py::module_& parent);
 void bind_modules(py::module_& parent);

@@ -20,6 +20,7 @@ PYBIND11_MODULE(_C, module) {
   bind_custom_functions(module);
   bind_functional(module);
   bind_scope(module);
+  bind_paging(module);
   bind_profile(module);
   bind_checkpoint(module);
   bind_modules(module);

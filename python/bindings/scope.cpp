@@ -22,22 +22,13 @@ struct WarnInPython final : c10::WarningHandler {
 py::tuple fields_of(const ScopeStats& s) {
   return py::make_tuple(s.peak_bytes, s.plain_saved_bytes, s.kept_bytes, s.dropped_bytes, s.packed_bytes,
                         s.recomputed_bytes, s.offloaded_bytes, s.over_budget_bytes, s.recomputed_ops,
-                        s.recompute_seconds, s.tiled_bytes);
+                        s.recompute_seconds, s.tiled_bytes, s.paged_bytes, s.paged_written_bytes);
 }
 
 ScopeStats stats_from(const py::tuple& fields) {
-  const auto at = [&](size_t index) { return fields[index].cast<int64_t>(); };
-  return {at(0),
-          at(1),
-          at(2),
-          at(3),
-          at(4),
-          at(5),
-          at(6),
-          at(7),
-          at(8),
-          fields[9].cast<double>(),
-          fields.size() > 10 ? at(10) : 0};
+  const auto at = [&](size_t index) { return index < fields.size() ? fields[index].cast<int64_t>() : 0; };
+  return {at(0),  at(1),  at(2), at(3), at(4), at(5), at(6), at(7), at(8), fields[9].cast<double>(),
+          at(10), at(11), at(12)};
 }
 
 /// One `with scope:` block. The GIL guards the list of those that are open.
@@ -157,6 +148,8 @@ void bind_scope(py::module_& parent) {
       .def_readonly("recomputed_ops", &ScopeStats::recomputed_ops)
       .def_readonly("recompute_seconds", &ScopeStats::recompute_seconds)
       .def_readonly("tiled_bytes", &ScopeStats::tiled_bytes)
+      .def_readonly("paged_bytes", &ScopeStats::paged_bytes)
+      .def_readonly("paged_written_bytes", &ScopeStats::paged_written_bytes)
       .def("__repr__", as_text)
       .def(py::pickle(&fields_of, &stats_from));  // to gather them from several ranks
 
@@ -168,9 +161,10 @@ void bind_scope(py::module_& parent) {
 
   py::class_<Scope>(module, "Scope")
       .def(py::init([](std::optional<int64_t> budget_bytes, std::optional<int64_t> limit_bytes,
-                       std::optional<std::string> offload, bool verify, bool warns, bool exact) {
+                       std::optional<std::string> offload, bool verify, bool warns, bool exact,
+                       std::optional<std::string> spill_folder) {
         return Scope({budget_bytes, limit_bytes, std::move(offload), verify,
-                      warns ? OnOverflow::kWarn : OnOverflow::kRaise, exact});
+                      warns ? OnOverflow::kWarn : OnOverflow::kRaise, exact, std::move(spill_folder)});
       }))
       .def("enter",
            [](const Scope& scope, const py::object& wrapper) { return std::make_unique<Entered>(scope, wrapper); })

@@ -11,6 +11,7 @@ from ._command.children import join_parents_run as _join_parents_run
 from ._exports import adopt_exports as _adopt_exports
 from ._initialization import skip_init
 from ._modules import AutoDeviceModule, get_module_device, get_module_dtype
+from ._paging import paged
 from ._pipes import Accumulator, Operation, Select
 from ._precision import promote_dtype
 from ._profile import LargestBatch, Profile, largest_batch, profile
@@ -47,6 +48,7 @@ __all__: list[str] = [
     "keep",
     "largest_batch",
     "nn",
+    "paged",
     "paused",
     "profile",
     "promote_dtype",

@@ -12,10 +12,14 @@ import torch
 import torch.utils.checkpoint
 from torch import _ops, nn
 from torch.autograd.function import _SingleLevelFunction
-from torch.nn.modules.module import register_module_buffer_registration_hook, register_module_module_registration_hook
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _backend, _custom_functions, _interpreter, _names, _ranks, _scope, _slim
+from . import _backend, _custom_functions, _interpreter, _names, _paging, _ranks, _scope, _slim
 from ._compiling import runs_eagerly, starts_no_graph
 from ._native import _C
 
@@ -91,6 +95,13 @@ def _is_leaf_module(is_leaf: _Function, tracer: torch.fx.Tracer, m: nn.Module, m
 def _on_new_buffer(module: nn.Module, name: str, _: object) -> None:
     if not torch.compiler.is_compiling():
         _scope.restore_buffer_on_refusal(module, name)
+
+
+@register_module_parameter_registration_hook
+@runs_eagerly
+def _on_new_parameter(*_: object) -> None:
+    if not torch.compiler.is_compiling():
+        _paging.check_births()
 
 
 @register_module_module_registration_hook

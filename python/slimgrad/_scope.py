@@ -5,30 +5,26 @@ import functools
 import inspect
 import itertools
 import numbers
-import os
 import re
 import warnings
 import weakref
 from typing import Any, Literal, TypeVar
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from . import _ranks
 from ._checks import check_flags
 from ._compiling import runs_eagerly, scopes_by_key
 from ._native import _C
-from ._optimizers import bytes_of_next_step
+from ._optimizers import bytes_of_next_step, most_bytes_of_next_step, tensors_of
+from ._paging import Managed
+from ._places import Place, to_places
 
 Size = int | str | None
-OffloadTarget = str | os.PathLike[str] | None
+OffloadTarget = Place | None
 OnOverflow = Literal["raise", "warn"]
 ScopeStats = _C.scope.ScopeStats
-# As `offload`, these are more likely meant as a device or a switch than as the name of a new folder.
-_NOT_A_FOLDER = (
-    r"((cpu|cuda|gpu|xpu|mps|npu|hpu|xla|meta)\s*(:.*)?|\d+"
-    r"|none|null|true|false|yes|no|on|off|auto|disk|nvme|ssd|host|ram|memory)?"
-)
 _TensorT = TypeVar("_TensorT", bound=torch.Tensor)
 _serial_numbers = itertools.count()
 
@@ -59,22 +55,18 @@ def _to_bytes(argument: str, size: object, word: str, word_bytes: int) -> int | 
     )
 
 
+def _to_places(offload: object) -> tuple[bytes | None, bytes | None]:
+    places = (None, None) if offload is None else to_places(offload)
+    if places is None:
+        raise ValueError(
+            f'slimgrad: offload={offload!r} is no place to offload to. Give "cpu", None, a folder such as "./offload", '
+            'or ("cpu", folder).'
+        )
+    return places
+
+
 def _to_place(offload: object) -> bytes | None:
-    if offload is None:
-        return None
-    if isinstance(offload, torch.device) and offload.type == "cpu":
-        return b"cpu"
-    if isinstance(offload, os.PathLike):
-        return os.fsencode(os.path.abspath(offload))  # even one that is called cpu
-    if isinstance(offload, str):
-        word = offload.strip().lower()
-        if word == "cpu":
-            return b"cpu"
-        if not re.fullmatch(_NOT_A_FOLDER, word) and "\0" not in word:
-            return os.fsencode(os.path.expanduser(offload))
-    raise ValueError(
-        f'slimgrad: offload={offload!r} is no place to offload to. Give "cpu", None, or a folder such as "./offload".'
-    )
+    return _to_places(offload)[0]
 
 
 def _load_scope(
@@ -96,17 +88,37 @@ def _load_scope(
 _limited_scopes: "weakref.WeakSet[Scope]" = weakref.WeakSet()
 
 
+# By optimiser. One whose step raises leaves its entry until its next step, which does no harm.
+_paged_steps: "weakref.WeakKeyDictionary[torch.optim.Optimizer, _C.paging.OptimizerStep]" = weakref.WeakKeyDictionary()
+
+
 @runs_eagerly
-def _check_room_for(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if not torch.compiler.is_compiling() and _limited_scopes:
-        for device, size in bytes_of_next_step(optimizer).items():
-            for scope in list(_limited_scopes):
-                scope._native.check_room_for_optimizer(device, size, type(optimizer).__name__)
+def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if torch.compiler.is_compiling() or not _limited_scopes:
+        return
+    scopes, tensors = list(_limited_scopes), tensors_of(optimizer)
+    pager = next((scope for scope in scopes if _C.paging.pages_any(scope._native, tensors)), None)
+    if pager is not None:
+        pager._managed.add(optimizer)
+        coming = list(most_bytes_of_next_step(optimizer).items())
+        step = _C.paging.begin_optimizer(pager._native, tensors, coming)
+    for device, size in bytes_of_next_step(optimizer, is_paged=pager is not None).items():
+        for scope in scopes:
+            scope._native.check_room_for_optimizer(device, size, type(optimizer).__name__)
+    if pager is not None:
+        _paged_steps[optimizer] = step
+
+
+@runs_eagerly
+def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if not torch.compiler.is_compiling() and _paged_steps:
+        _paged_steps.pop(optimizer, None)
 
 
 @functools.cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_check_room_for)
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
 
 
 class Scope(_C.Block):
@@ -121,7 +133,8 @@ class Scope(_C.Block):
         limit: Instead of a budget, the most that the process may hold on the device in all (on the CPU, resident
             memory), or "auto" for what the device or the container has.
         offload: "cpu" (from an accelerator to host memory) or a folder: a third place for a saved tensor, used under
-            a budget where that is cheaper than recomputing it.
+            a budget where that is cheaper than recomputing it. Under a limit, the weights, gradients and optimiser
+            state that the scope manages may wait there too: with ("cpu", folder), in host memory and then the folder.
         verify: Checks every replayed operator, and not only saved tensors, so that an error names the first to differ.
         on_overflow: For a step that can't fit, "raise" gives a `BudgetError`. With "warn" the step runs in as little
             memory as it can, and warns if no earlier step was as far over.
@@ -145,14 +158,18 @@ class Scope(_C.Block):
         if not isinstance(on_overflow, str) or on_overflow not in ("raise", "warn"):
             raise ValueError(f'slimgrad: on_overflow={on_overflow!r} is not known. Give "raise" or "warn".')
         self._arguments = budget, limit, offload, verify, on_overflow, exact
+        place, spill_folder = _to_places(offload)
         self._native = _C.scope.Scope(
             _to_bytes("budget", budget, "min", _C.scope.MIN_BUDGET),
             _to_bytes("limit", limit, "auto", _C.scope.AUTO_LIMIT),
-            _to_place(offload),
+            place,
             bool(verify),
             on_overflow == "warn",
             bool(exact),
+            spill_folder,
         )
+        self._managed = Managed()
+        _C.paging.set_source(self._native, self._managed.tensors)
         if limit is not None:
             _limited_scopes.add(self)
             _watch_optimizers()
@@ -179,6 +196,19 @@ class Scope(_C.Block):
     def _can_refuse(self) -> bool:
         budget, limit, *_ = self._arguments
         return limit is not None or _to_bytes("budget", budget, "min", 0) not in (None, 0)
+
+    @runs_eagerly
+    def manage(self, *modules_or_optimizers: torch.nn.Module | torch.optim.Optimizer) -> None:
+        """Under a limit with `offload`, their parameters, buffers, gradients and state may be paged.
+
+        An optimiser of a managed module is found by itself. The scope keeps none of them alive.
+        """
+        for owner in modules_or_optimizers:
+            if not isinstance(owner, torch.nn.Module | torch.optim.Optimizer):
+                raise TypeError(f"slimgrad: Scope.manage takes modules and optimisers, not {type(owner).__name__}.")
+        for owner in modules_or_optimizers:
+            self._managed.add(owner)
+        _C.paging.manage_now(self._native)
 
     def stats(self, worst: bool = False) -> "_C.scope.ScopeStats":
         """Of the last step, or with `worst`, of the one with the highest peak. It prints as a small table."""

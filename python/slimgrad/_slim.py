@@ -87,6 +87,8 @@ class SlimForward:
         self._model = weakref.ref(model)
         self.scope = scope
         self.replaced = replaced
+        if scope is not None:
+            scope._managed.add(model)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"model": self.model, "scope": self.scope, "replaced": self.replaced}
@@ -341,6 +343,7 @@ def _attach(model: nn.Module, scope: Scope) -> None:
         forward = SlimForward(model, scope, model.forward if is_scripted else attributes.get("forward"))
         attributes.update({"forward": forward, _ATTRIBUTE: forward})
     forward.scope = scope
+    scope._managed.add(model)
     _attach_to_parts(model, forward)
     name_modules(model)
 
@@ -349,8 +352,8 @@ def slim(model: _ModuleT, budget: Size = None, **scope_options: Any) -> _ModuleT
     """Runs each call of `model`, or of a module in it, in a `Scope(budget, **scope_options)`. Returns the same object.
 
     Its type, parameter names, state dict and the signature of its `forward` stay as they are. A second call replaces
-    the options. Without grad mode, only a limit and tiles apply. Given a `DataParallel` or `DistributedDataParallel`, it
-    slims the module inside.
+    the options. Without grad mode, only a limit and tiles apply. Given a `DataParallel` or `DistributedDataParallel`,
+    it slims the module inside.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -361,7 +364,9 @@ def slim(model: _ModuleT, budget: Size = None, **scope_options: Any) -> _ModuleT
             f"slimgrad.slim has no option {unknown[0]!r}. It takes budget, limit, offload, verify, on_overflow "
             "and exact."
         )
-    _attach(_inside_wrapper(model), Scope(budget, **scope_options))
+    module, scope = _inside_wrapper(model), Scope(budget, **scope_options)
+    scope.manage(module)
+    _attach(module, scope)
     return model
 
 

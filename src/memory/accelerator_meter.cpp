@@ -49,14 +49,19 @@ enum class Between {
 /// A device's meters, and what its allocator said last.
 struct MeteredDevice {
   AllocatorStat last;
+  int64_t last_reclaimable_bytes = 0;
   NestedCounters counters;
 
-  void update(const AllocatorStat& now, Between between) {
+  void update(const AllocatorStat& now, int64_t reclaimable_bytes, Between between) {
     int64_t unseen_bytes = now.peak > last.peak && between != Between::kTuning ? now.peak : 0;
     if (between == Between::kKernel) {
       unseen_bytes = std::max(unseen_bytes, std::min(last.current + now.allocated - last.allocated, now.peak));
     }
-    counters.add(/*serial=*/0, now.current - last.current, std::max(now.current, unseen_bytes) - last.current);
+    const int64_t left_out_bytes = reclaimable_bytes - std::exchange(last_reclaimable_bytes, reclaimable_bytes);
+    const int64_t change_bytes = now.current - last.current - left_out_bytes;
+    const int64_t high_bytes =
+        std::max(now.current, unseen_bytes) - last.current - std::max<int64_t>(left_out_bytes, 0);
+    counters.add(/*serial=*/0, change_bytes, std::max(change_bytes, high_bytes));
     last = now;
   }
 };
@@ -64,6 +69,7 @@ struct MeteredDevice {
 struct Readings {
   std::mutex mutex;
   std::unordered_map<c10::Device, MeteredDevice> devices;  // those that have meters
+  std::unordered_map<c10::Device, DeviceReclaimer*> reclaimers;
   int observing_meters = 0;
   at::CallbackHandle observer = at::INVALID_CALLBACK_HANDLE;  // while there are any
 };
@@ -71,6 +77,12 @@ struct Readings {
 Readings& readings() {
   static auto* const instance = new Readings;  // never destroyed: graphs may outlive static objects
   return *instance;
+}
+
+/// Needs the lock.
+int64_t reclaimable_on(c10::Device device) {
+  const auto found = readings().reclaimers.find(device);
+  return found == readings().reclaimers.end() ? 0 : found->second->reclaimable_bytes();
 }
 
 /// An operator that is running on a metered device.
@@ -105,7 +117,7 @@ std::optional<AllocatorStat> read_allocator(c10::Device device) {
   const std::scoped_lock lock(readings().mutex);
   const auto found = readings().devices.find(device);
   if (found == readings().devices.end()) return std::nullopt;
-  found->second.update(allocated_on(device), between);
+  found->second.update(allocated_on(device), reclaimable_on(device), between);
   return found->second.last;
 }
 
@@ -189,7 +201,9 @@ class AcceleratorMeter final : public Meter {
     read_allocator(device);
     {
       const std::scoped_lock lock(readings().mutex);
-      counters_ = &readings().devices.try_emplace(device, MeteredDevice{allocated_on(device)}).first->second.counters;
+      counters_ = &readings()
+                       .devices.try_emplace(device, MeteredDevice{allocated_on(device), reclaimable_on(device)})
+                       .first->second.counters;
       counters_->open(counter_, /*serial=*/0);
     }
     set_observing(true);
@@ -264,6 +278,20 @@ c10::DeviceAllocator& counting_allocator(c10::Device device) {
                               " keeps no statistics, so no budget or limit can be kept there. Give neither, or use "
                               "PyTorch's own allocator.");
   return *c10::getDeviceAllocator(device.type());
+}
+
+void leave_out_of_meters(c10::Device device, DeviceReclaimer& reclaimer) {
+  const std::scoped_lock lock(readings().mutex);
+  readings().reclaimers[device] = &reclaimer;
+}
+
+int64_t reclaimable_bytes_on(c10::Device device) {
+  const std::scoped_lock lock(readings().mutex);
+  return reclaimable_on(device);
+}
+
+void ask_meters_for_room(c10::Device device, int64_t bytes) {
+  if (read_allocator(device)) ask_for_room(device, bytes + kEvictionBytes);
 }
 
 std::unique_ptr<Meter> start_accelerator_meter(c10::Device device) {

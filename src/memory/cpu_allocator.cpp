@@ -14,6 +14,7 @@
 
 #include "memory/nested_counters.h"
 #include "memory/page_pool.h"
+#include "memory/reclaimer.h"
 #include "memory/resident.h"
 #include "torch/threads.h"
 
@@ -64,13 +65,18 @@ class CountingAllocator final : public c10::Allocator {
     const auto bytes = static_cast<int64_t>(size);
     const Charge charge = is_plain ? Charge() : announce(bytes);
     if (ResidentCeiling::is_look_due(bytes)) {
-      ResidentCeiling::look(pooled ? std::max<int64_t>(bytes - idle_pool_bytes(), 0) : bytes);
+      const int64_t reused_bytes = pooled ? std::min(bytes, idle_pool_bytes()) : 0;
+      ResidentCeiling::look(bytes - reused_bytes, reused_bytes);
     }
     if (is_plain) return inner_.allocate(size);
     void* address = pooled ? with_pool([&](PagePool& pool) { return pool.allocate(size); }) : nullptr;
     c10::DataPtr memory;
     if (address != nullptr) {
       c10::profiledCPUMemoryReporter().New(address, size);
+      // Paged tensors fill whatever seems free, and a block seems free until it has been touched.
+      if (const Reclaimer* const reclaimer = Reclaimer::installed(); reclaimer != nullptr && reclaimer->is_short()) {
+        populate_pages(address, bytes, /*for_writing=*/true);
+      }
     } else {
       memory = inner_.allocate(size);
       address = memory.get();
@@ -103,6 +109,26 @@ class CountingAllocator final : public c10::Allocator {
     group->counters.close(counter);
     if (group->counters.empty()) std::erase(groups_, group);
     counting_ = !groups_.empty();
+  }
+
+  void hand_to_reclaimer(void* address) {
+    const std::scoped_lock lock(mutex_);
+    Block& block = blocks_[address];
+    if (!std::exchange(block.is_reclaimable, true)) add(block.charge, -block.bytes);
+  }
+
+  void borrow(void* key, int64_t bytes) {
+    const Charge charge = announce(bytes);
+    const std::scoped_lock lock(mutex_);
+    blocks_.emplace(key, Block{{}, bytes, charge});
+    add(charge, bytes);
+  }
+
+  void give_back(void* key) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = blocks_.find(key);
+    add(found->second.charge, -found->second.bytes);
+    blocks_.erase(found);
   }
 
   std::mutex& mutex() { return mutex_; }
@@ -145,6 +171,7 @@ class CountingAllocator final : public c10::Allocator {
     c10::DataPtr memory;  // null for the pool's
     int64_t bytes = 0;
     Charge charge;
+    bool is_reclaimable = false;
   };
 
   CountingAllocator() : inner_(*c10::GetCPUAllocator()) {
@@ -172,15 +199,16 @@ class CountingAllocator final : public c10::Allocator {
       if (const auto found = self.blocks_.find(address); found != self.blocks_.end()) {
         block = std::move(found->second);
         self.blocks_.erase(found);
-        self.add(block.charge, -block.bytes);
+        if (!block.is_reclaimable) self.add(block.charge, -block.bytes);
       }
     }
+    const bool has_lost_pages = block.is_reclaimable && Reclaimer::installed()->before_free(address);
     if (block.bytes == 0) return self.inner_.raw_deallocate(address);
     if (ResidentCeiling::is_look_due(block.bytes)) ResidentCeiling::look(0);
     if (block.memory) return;
     c10::profiledCPUMemoryReporter().Delete(address);
     self.with_pool([&](PagePool& pool) {
-      pool.deallocate(address, block.bytes);
+      has_lost_pages ? pool.discard(address, block.bytes) : pool.deallocate(address, block.bytes);
       pool.trim(self.is_pooling() ? self.most_idle_bytes_ : 0);
     });
   }
@@ -284,9 +312,30 @@ void PagePoolLease::note_step() const {
   if (active_) CountingAllocator::instance().note_step();
 }
 
+void hand_block_to_reclaimer(void* address) {
+  CountingAllocator::instance().hand_to_reclaimer(address);
+}
+
+void install_cpu_allocator() {
+  CountingAllocator::instance();
+}
+
+BorrowedBytes::BorrowedBytes(int64_t bytes) {
+  CountingAllocator::instance().borrow(this, bytes);
+}
+
+BorrowedBytes::~BorrowedBytes() {
+  CountingAllocator::instance().give_back(this);
+}
+
 int64_t idle_pool_bytes() {
   return CountingAllocator::instance().with_pool(
       [](PagePool& pool) { return static_cast<int64_t>(pool.idle_bytes()); });
+}
+
+int64_t pool_bytes() {
+  return CountingAllocator::instance().with_pool(
+      [](PagePool& pool) { return static_cast<int64_t>(pool.idle_bytes() + pool.lent_bytes()); });
 }
 
 void trim_pool(int64_t idle_bytes) {

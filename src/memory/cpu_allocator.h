@@ -23,8 +23,27 @@ class PagePoolLease {
   bool active_;
 };
 
+/// From now on no meter counts the block at `address`, and the Reclaimer is told before it is freed. It must be freed
+/// through PyTorch's CPU allocator.
+void hand_block_to_reclaimer(void* address);
+
+/// Puts our allocator in front of PyTorch's, if it isn't there yet.
+void install_cpu_allocator();
+
+/// While it lives, meters count `bytes` as if this thread had allocated them. Their listeners make room first.
+class BorrowedBytes {
+ public:
+  explicit BorrowedBytes(int64_t bytes);
+  ~BorrowedBytes();
+  BorrowedBytes(const BorrowedBytes&) = delete;
+  BorrowedBytes& operator=(const BorrowedBytes&) = delete;
+};
+
 /// What the pool holds for later, which is resident and yet free.
 int64_t idle_pool_bytes();
+
+/// That, and the blocks that it has lent.
+int64_t pool_bytes();
 
 /// Returns the pool's idle pages to the system, all but `idle_bytes`.
 void trim_pool(int64_t idle_bytes);

@@ -11,6 +11,7 @@
 #include "memory/accelerator_meter.h"
 #include "memory/cpu_allocator.h"
 #include "memory/proc_file.h"
+#include "memory/reclaimer.h"
 #include "torch/interpreter.h"
 
 namespace slimgrad::detail {
@@ -20,7 +21,6 @@ namespace fs = std::filesystem;
 
 // Left free for what tensor bytes don't show: the allocator's slack, kernels' own buffers, the interpreter.
 constexpr double kSlackShare = 0.1;
-constexpr int64_t kHostSlackBytes = 48_MiB;
 constexpr int64_t kNoBound = std::numeric_limits<int64_t>::max();
 
 std::atomic<int64_t> noted_world_size = 1;
@@ -76,10 +76,17 @@ int64_t count_in_environment(std::initializer_list<const char*> names) {
   return 0;
 }
 
+Reclaimer::Bytes reclaimable_bytes() {
+  Reclaimer* const reclaimer = Reclaimer::installed();
+  return reclaimer != nullptr ? reclaimer->reclaimable_bytes() : Reclaimer::Bytes();
+}
+
+// The system counts the pages of a file as available, even while they are mapped.
 int64_t host_room(std::optional<int64_t> limit_bytes) {
-  const int64_t free_bytes = limit_bytes ? *limit_bytes - resident_bytes()
+  const Reclaimer::Bytes reclaimable = reclaimable_bytes();
+  const int64_t free_bytes = limit_bytes ? *limit_bytes - resident_bytes() + reclaimable.in_files
                                          : std::min(available_host_bytes() / ranks_on_host(), room_under_ulimits());
-  return free_bytes - kHostSlackBytes;
+  return free_bytes + reclaimable.movable - kHostSlackBytes;
 }
 
 int64_t accelerator_room(c10::Device device, std::optional<int64_t> limit_bytes) {
@@ -100,7 +107,8 @@ int64_t accelerator_room(c10::Device device, std::optional<int64_t> limit_bytes)
 }
 
 int64_t room_on(c10::Device device, std::optional<int64_t> limit_bytes) {
-  return device.is_cpu() ? host_room(limit_bytes) + idle_pool_bytes() : accelerator_room(device, limit_bytes);
+  return device.is_cpu() ? host_room(limit_bytes) + idle_pool_bytes()
+                         : accelerator_room(device, limit_bytes) + reclaimable_bytes_on(device);
 }
 
 }  // namespace
@@ -138,6 +146,10 @@ void note_world_size(int64_t ranks) {
   noted_world_size = std::max<int64_t>(ranks, 1);
 }
 
+int64_t free_device_bytes(c10::Device device) {
+  return accelerator_room(device, std::nullopt);
+}
+
 int64_t budget_in_room(int64_t room_bytes) {
   return std::max<int64_t>(room_bytes - static_cast<int64_t>(kSlackShare * static_cast<double>(room_bytes)), 1);
 }
@@ -167,10 +179,23 @@ int64_t Limit::measure_room(c10::Device device) {
     ceiling_.lift();
     excess_before_step_ = 0;
   } else if (applies_on(device)) {
-    ceiling_.set(bytes_ ? *bytes_ : resident_bytes() - idle_pool_bytes() + room_bytes + kHostSlackBytes);
+    const Reclaimer::Bytes reclaimable = bytes_ ? Reclaimer::Bytes() : reclaimable_bytes();
+    const int64_t free_bytes = room_bytes - idle_pool_bytes() - reclaimable.in_files - reclaimable.movable;
+    ceiling_.set(bytes_ ? *bytes_ : resident_bytes() + free_bytes + kHostSlackBytes);
     cap_pool(kNoBound);
   }
   return room_bytes;
+}
+
+int64_t Limit::room(c10::Device device) const {
+  return room_on(device, bytes_);
+}
+
+void Limit::hold_from_now_on() {
+  const bool is_new = !ceiling_.is_set();
+  measure_room(at::kCPU);
+  ResidentCeiling::look(0);
+  if (is_new) take_excess_bytes();
 }
 
 int64_t Limit::begin_step(c10::Device device) {

@@ -16,6 +16,9 @@ namespace slimgrad::detail {
 /// The part of the room under a limit that a step plans with, at least one byte.
 int64_t budget_in_room(int64_t room_bytes);
 
+/// What an accelerator has left, without what paging could give back.
+int64_t free_device_bytes(c10::Device device);
+
 /// What a step that begins now may allocate, at least one byte. Without a limit, it is what the device has left.
 int64_t budget_under_limit(c10::Device device, std::optional<int64_t> limit_bytes);
 
@@ -52,6 +55,10 @@ class Limit {
   /// What the process may still allocate, after some slack. It may be negative. On the CPU, resident memory is watched
   /// from the first call on.
   int64_t measure_room(c10::Device device);
+  /// The same, and it starts no watch.
+  [[nodiscard]] int64_t room(c10::Device device) const;
+  /// Has paging bring resident memory under the limit, and starts the watch. What came before that isn't an excess.
+  void hold_from_now_on();
   /// Like `measure_room`, for a step that begins now.
   int64_t begin_step(c10::Device device);
   [[nodiscard]] int64_t room_at_step_start() const { return room_at_step_start_; }

@@ -32,7 +32,9 @@ void* PagePool::allocate(size_t bytes) {
   }
   const auto fit = idle_by_size_.lower_bound({bytes, nullptr});
   char* const block = fit != idle_by_size_.end() ? take_idle(*fit, bytes) : map_block(bytes);
-  if (block != nullptr) ++live_blocks_;
+  if (block == nullptr) return nullptr;
+  ++live_blocks_;
+  lent_bytes_ += bytes;
   return block;
 }
 
@@ -77,6 +79,7 @@ void PagePool::deallocate(void* address, size_t bytes) {
   auto* begin = static_cast<char*>(address);
   bytes = in_whole_pages(bytes);
   --live_blocks_;
+  lent_bytes_ -= bytes;
   const size_t least_idle_bytes = least_idle_bytes_;  // merging with idle neighbours doesn't count as using them
   if (const auto next = idle_by_address_.find(begin + bytes); next != idle_by_address_.end()) {
     const size_t more = next->second;
@@ -92,6 +95,13 @@ void PagePool::deallocate(void* address, size_t bytes) {
   }
   add_idle(begin, bytes);
   least_idle_bytes_ = least_idle_bytes;
+}
+
+void PagePool::discard(void* address, size_t bytes) {
+  bytes = in_whole_pages(bytes);
+  --live_blocks_;
+  lent_bytes_ -= bytes;
+  unmap(static_cast<char*>(address), bytes);
 }
 
 void PagePool::trim(size_t idle_bytes) {

@@ -30,6 +30,8 @@ class PagePool {
   /// The caller then falls back on an ordinary allocator.
   void* allocate(size_t bytes);
   void deallocate(void* address, size_t bytes);
+  /// Instead of `deallocate`, for a block whose pages have been replaced and aren't worth keeping.
+  void discard(void* address, size_t bytes);
 
   /// Gives idle pages back to the system until no more than `idle_bytes` are left.
   void trim(size_t idle_bytes);
@@ -38,6 +40,7 @@ class PagePool {
   void trim_unused();
 
   [[nodiscard]] size_t idle_bytes() const { return idle_bytes_; }
+  [[nodiscard]] size_t lent_bytes() const { return lent_bytes_; }
 
  private:
   char* map_block(size_t bytes);
@@ -52,6 +55,7 @@ class PagePool {
   size_t idle_bytes_ = 0;
   size_t least_idle_bytes_ = 0;  // since the last `trim_unused`
   size_t live_blocks_ = 0;
+  size_t lent_bytes_ = 0;
   bool can_move_ = true;
 };
 

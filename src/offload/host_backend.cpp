@@ -12,7 +12,6 @@
 #include <cstdlib>
 #include <unordered_map>
 
-#include "memory/limit.h"
 #include "offload/backend.h"
 #include "offload/pinned_pool.h"
 #include "torch/kernel_state.h"
@@ -97,7 +96,7 @@ class StorageOnHost final : public OffloadedStorage {
 class HostBackend final : public OffloadBackend {
  public:
   HostBackend() {
-    if (const char* const bound = std::getenv("SLIMGRAD_PINNED_MEMORY")) most_bytes_ = parse_bytes(bound);
+    if (std::getenv("SLIMGRAD_PINNED_MEMORY") != nullptr) most_bytes_ = most_pinned_bytes();
   }
 
   [[nodiscard]] bool relieves(c10::Device device) const override { return !device.is_cpu(); }
@@ -123,7 +122,7 @@ class HostBackend final : public OffloadBackend {
     std::shared_ptr<CopyLane>& lane = lanes_[device];
     // Each rank of a machine has a pool, and pinned memory can't be swapped out. Trainers start their ranks after the
     // scope has been made, so the share is worked out no sooner than this.
-    if (!most_bytes_) most_bytes_ = available_host_bytes() / 2 / ranks_on_host();
+    if (!most_bytes_) most_bytes_ = most_pinned_bytes();
     if (!lane) lane = std::make_shared<CopyLane>(device, *most_bytes_);
     return lane;
   }

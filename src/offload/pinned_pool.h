@@ -3,16 +3,30 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <vector>
 
 namespace slimgrad::detail {
 
+/// The bound on what is pinned: SLIMGRAD_PINNED_MEMORY, or this rank's part of half the host's free memory.
+int64_t most_pinned_bytes();
+
+/// What the process has pinned. Saved tensors and paged ones count against each other's bound.
+struct PinnedBytes {
+  std::atomic<int64_t> in_pools = 0;
+  std::atomic<int64_t> in_homes = 0;
+};
+PinnedBytes& pinned_bytes();
+
 /// Lends buffers, and keeps them for the next step. Any thread may call it.
 class PinnedPool {
  public:
   explicit PinnedPool(int64_t most_bytes) : most_bytes_(most_bytes) {}
+  ~PinnedPool() { pinned_bytes().in_pools -= pinned_bytes_; }
+  PinnedPool(const PinnedPool&) = delete;
+  PinnedPool& operator=(const PinnedPool&) = delete;
 
   /// Byte tensors that hold at least `bytes` together, or none if the pool would have to outgrow its bound.
   std::vector<at::Tensor> take(int64_t bytes);

@@ -50,6 +50,11 @@ int64_t ScratchFile::extend(int64_t bytes) {
   return std::exchange(size_bytes_, size_bytes_ + bytes);
 }
 
+bool ScratchFile::discard(int64_t offset, int64_t bytes) const {
+  constexpr int kPunch = FALLOC_FL_PUNCH_HOLE + FALLOC_FL_KEEP_SIZE;
+  return fallocate(descriptor_, kPunch, offset, bytes) != 0 || fallocate(descriptor_, 0, offset, bytes) == 0;
+}
+
 bool ScratchFile::is_in_memory() const {
   struct statfs system{};
   return fstatfs(descriptor_, &system) == 0 && (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);

@@ -22,6 +22,14 @@ class ScratchFile {
   int64_t extend(int64_t bytes);
   [[nodiscard]] int64_t size_bytes() const { return size_bytes_; }
 
+  /// Whether `extend` has been able to set blocks aside, so that no write to them can find the disk full.
+  [[nodiscard]] bool is_reserved() const { return is_reserved_; }
+  /// Forgets what a range holds, so that it is never written out, and keeps its blocks. False if they were lost.
+  [[nodiscard]] bool discard(int64_t offset, int64_t bytes) const;
+
+  /// For mapping it.
+  [[nodiscard]] int descriptor() const { return descriptor_; }
+
   /// Whether the file system has no disk behind it.
   [[nodiscard]] bool is_in_memory() const;
 

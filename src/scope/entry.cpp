@@ -33,6 +33,14 @@ ScopeEntry::~ScopeEntry() {
   if (dispatcher_ && !outermost_) dispatcher_->remove_inner_scope(scope_);
 }
 
+std::optional<BudgetError> ScopeEntry::leave() {
+  if (!outermost_) return std::nullopt;
+  const ScopePaging::GradientsAssumed assumed(scope_->paging());
+  auto error = dispatcher_->leave();
+  if (error && scope_->paging() != nullptr) scope_->paging()->place().throw_if_failed();  // which is the real cause
+  return error;
+}
+
 void ScopeEntry::abandon() {
   if (outermost_) dispatcher_->abandon();
 }

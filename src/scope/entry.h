@@ -14,13 +14,14 @@ class ScopeEntry {
   ScopeEntry& operator=(const ScopeEntry&) = delete;
 
   /// Returns the error to throw, if any. Only the outermost entry has one.
-  std::optional<BudgetError> leave() { return outermost_ ? dispatcher_->leave() : std::nullopt; }
+  std::optional<BudgetError> leave();
   void abandon();
 
  private:
   std::shared_ptr<ScopeState> scope_;
   std::shared_ptr<ScopeDispatcher> dispatcher_;  // null while scopes are turned off
   std::optional<InterceptGuard> outermost_;
+  BirthsSuspended no_births_;
 };
 
 }  // namespace slimgrad::detail

@@ -13,7 +13,7 @@ Scope::Guard Scope::enter() const {
 }
 
 ScopeStats Scope::stats(bool worst) const {
-  return worst ? state_->worst_stats() : state_->last_report()->stats;
+  return worst ? state_->worst_stats() : state_->last_stats();
 }
 
 std::string Scope::explain() const {

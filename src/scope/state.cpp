@@ -22,8 +22,12 @@ ScopeState::ScopeState(const ScopeOptions& options) : options_(options) {
                     "slimgrad::Scope: a limit of ", *options.limit_bytes,
                     " bytes makes no sense. Give a positive number, such as 16_GiB, or kAutoLimit.");
   if (options.limit_bytes) limit_.emplace(options.limit_bytes == kAutoLimit ? std::nullopt : options.limit_bytes);
-  if (!options.offload) return;
-  offload_backend_ = OffloadBackend::open(*options.offload);
+  if (options.offload) offload_backend_ = OffloadBackend::open(*options.offload);
+  if (limit_) {
+    paging_.emplace(options, *limit_);
+  } else if (options.spill_folder) {
+    std::ignore = Place(options.offload, options.spill_folder);  // only a limit uses it, but a mistake is still one
+  }
   std::ignore = offload_on(at::kCPU);  // measures now what would otherwise take memory in the first step
 }
 
@@ -39,6 +43,7 @@ plan::Goal ScopeState::goal_on(c10::Device device) {
   const plan::Offload offload = offload_on(device);
   if (evict_everything_) return {.kind = kLeast, .min_evicted_bytes = 0, .evict_everything = true, .offload = offload};
   if (limit_) {
+    paging_->begin_step(device);
     const int64_t budget_bytes = budget_in_room(limit_->begin_step(device));
     return {.kind = kBudget, .budget_bytes = budget_bytes, .offload = offload, .evicts_cheap_values = true};
   }
@@ -85,7 +90,11 @@ void ScopeState::begin(const std::shared_ptr<Step>& step) {
 }
 
 void ScopeState::end(const Step& step, const std::shared_ptr<const Report>& report) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
+  const bool is_latest = std::ranges::find(last_begun_, &step, &BegunStep::address) != last_begun_.end();
+  lock.unlock();
+  if (paging_ && is_latest) paging_->end_step(step.device());
+  lock.lock();
   if (step.has_trained()) has_trained_ = true;
   // A stretch that saved nothing, such as logging in a scope that stays entered, doesn't hide the last real step.
   if (step.lifetime().has_saved() || last_report_->rows.empty()) last_report_ = report;
@@ -96,7 +105,9 @@ void ScopeState::end(const Step& step, const std::shared_ptr<const Report>& repo
     }
     *begun = {step.device(), {}, nullptr, step.lifetime().has_saved() ? report : nullptr};
   }
-  if (report->stats.peak_bytes >= worst_.peak_bytes) worst_ = report->stats;
+  if (report->stats.peak_bytes < worst_.peak_bytes) return;
+  worst_ = report->stats;
+  if (paging_) paging_->add_statistics(worst_);
 }
 
 std::shared_ptr<const Report> ScopeState::last_report() const {
@@ -115,8 +126,14 @@ std::shared_ptr<const Report> ScopeState::last_report() const {
   return is_running ? std::make_shared<const Report>(*std::move(joined)) : finished;
 }
 
+ScopeStats ScopeState::last_stats() const {
+  ScopeStats stats = last_report()->stats;
+  if (paging_) paging_->add_statistics(stats);
+  return stats;
+}
+
 ScopeStats ScopeState::worst_stats() const {
-  const ScopeStats last = last_report()->stats;
+  const ScopeStats last = last_stats();
   const std::scoped_lock lock(mutex_);
   return last.peak_bytes > worst_.peak_bytes ? last : worst_;
 }

@@ -12,6 +12,7 @@
 #include "memory/cpu_allocator.h"
 #include "memory/limit.h"
 #include "offload/backend.h"
+#include "paging/scope_paging.h"
 #include "plan/goal.h"
 #include "scope/report.h"
 #include "torch/threads.h"
@@ -39,6 +40,9 @@ class ScopeState {
   /// Null without a limit.
   [[nodiscard]] Limit* limit() { return limit_ ? &*limit_ : nullptr; }
 
+  /// Likewise.
+  [[nodiscard]] ScopePaging* paging() { return paging_ ? &*paging_ : nullptr; }
+
   /// An optimiser is about to allocate `bytes`. Throws BudgetError, or warns, if this scope has trained under a limit
   /// that doesn't leave that much.
   void check_room_for_optimizer(c10::Device device, int64_t bytes, const std::string& name);
@@ -53,6 +57,7 @@ class ScopeState {
 
   /// Of the last step, which may still be running, together with its siblings on other devices.
   [[nodiscard]] std::shared_ptr<const Report> last_report() const;
+  [[nodiscard]] ScopeStats last_stats() const;
   [[nodiscard]] ScopeStats worst_stats() const;
 
   /// How a step went over its budget or limit.
@@ -85,6 +90,7 @@ class ScopeState {
   std::atomic<bool> evict_everything_ = false;
   std::atomic<bool> has_trained_ = false;
   std::optional<Limit> limit_;
+  std::optional<ScopePaging> paging_;
 
   mutable std::mutex mutex_;
   std::unordered_map<c10::Device, PlanCache> plans_;

@@ -165,6 +165,15 @@ c10::DataPtr& owning_data_ptr(c10::StorageImpl& storage) {
   return trap != nullptr && borrows_from(*trap) ? trap->memory : storage._mutable_data_ptr_no_checks();
 }
 
+c10::DataPtr exchange_memory(c10::StorageImpl& storage, c10::DataPtr memory) {
+  c10::DataPtr& owner = owning_data_ptr(storage);
+  if (c10::DataPtr& seen = storage._mutable_data_ptr_no_checks(); &seen != &owner) {
+    const c10::DeleterFnPtr deleter = seen.get_deleter();
+    seen = {memory.get(), seen.release_context(), deleter, memory.device()};
+  }
+  return std::exchange(owner, std::move(memory));
+}
+
 std::vector<c10::DataPtr> take_abandoned_memory() {
   WriteTraps& traps = WriteTraps::instance();
   std::vector<c10::DataPtr> memory;

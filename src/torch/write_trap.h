@@ -45,6 +45,9 @@ class WriteTrapRemover {
 /// The pointer that owns the memory of `storage`, with or without a trap.
 c10::DataPtr& owning_data_ptr(c10::StorageImpl& storage);
 
+/// Gives `storage` other memory without calling back, and returns what it had. A trap stays.
+c10::DataPtr exchange_memory(c10::StorageImpl& storage, c10::DataPtr memory);
+
 /// Memory that traps hold and their storages have let go of, to be freed without the lock. Unless it finds some, its
 /// cost doesn't grow with the number of traps.
 std::vector<c10::DataPtr> take_abandoned_memory();

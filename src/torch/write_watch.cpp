@@ -4,6 +4,7 @@
 #include <ATen/ops/_lazy_clone_ops.h>
 #include <ATen/ops/record_stream_ops.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/COW.h>
 #include <c10/util/SmallVector.h>
 #include <c10/util/flat_hash_map.h>
 #include <pthread.h>
@@ -22,6 +23,7 @@ using WriteListeners = c10::SmallVector<std::weak_ptr<WriteListener>, 1>;
 struct WatchRegistry {
   std::mutex mutex;
   ska::flat_hash_map<c10::StorageImpl*, WriteListeners> listeners;
+  ska::flat_hash_map<c10::StorageImpl*, const void*> relocated;  // to that address
 };
 
 WatchRegistry& watch_registry() {
@@ -191,10 +193,33 @@ AllocationMark::AllocationMark(c10::StorageImpl& storage) : address_(storage.dat
   deleter_ = data.get_deleter();
 }
 
-bool AllocationMark::is_on(c10::StorageImpl& storage) const {
-  if (storage.data() != address_) return false;
+bool free_through_cpu_allocator(c10::StorageImpl& storage) {
+  const AllocationMark mark(storage);
   const std::scoped_lock lock(watch_registry().mutex);
-  return owning_data_ptr(storage).get_deleter() == deleter_;
+  return owning_data_ptr(storage).get_deleter() == free_marked_allocation;
+}
+
+bool can_relocate(c10::StorageImpl& storage) {
+  const std::scoped_lock lock(watch_registry().mutex);
+  return !c10::impl::cow::is_cow_data_ptr(owning_data_ptr(storage));
+}
+
+c10::DataPtr relocate(c10::StorageImpl& storage, c10::DataPtr memory) {
+  const std::scoped_lock lock(watch_registry().mutex);
+  watch_registry().relocated[&storage] = memory.get();
+  return exchange_memory(storage, std::move(memory));
+}
+
+void forget_relocations(c10::StorageImpl& storage) {
+  const std::scoped_lock lock(watch_registry().mutex);
+  watch_registry().relocated.erase(&storage);
+}
+
+bool AllocationMark::is_on(c10::StorageImpl& storage) const {
+  const std::scoped_lock lock(watch_registry().mutex);
+  const auto moved = watch_registry().relocated.find(&storage);
+  if (moved != watch_registry().relocated.end() && moved->second == storage.data()) return true;
+  return storage.data() == address_ && owning_data_ptr(storage).get_deleter() == deleter_;
 }
 
 }  // namespace slimgrad::detail

@@ -45,6 +45,17 @@ class TrustedAccessGuard {
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> accessed_;
 };
 
+/// Whether `storage` has memory from PyTorch's CPU allocator. If so, it will be freed through whichever allocator is
+/// installed then, also if that one came later.
+bool free_through_cpu_allocator(c10::StorageImpl& storage);
+
+/// Whether the memory of `storage` is its alone, and not shared by copy-on-write.
+bool can_relocate(c10::StorageImpl& storage);
+/// Gives `storage` other memory with the same contents, and returns what it had. That is no write and no new
+/// allocation: watches go on, and marks stay. `forget_relocations` must be called before `storage` is deleted.
+c10::DataPtr relocate(c10::StorageImpl& storage, c10::DataPtr memory);
+void forget_relocations(c10::StorageImpl& storage);
+
 /// Recognises one allocation of a storage. FSDP and its like free a weight's memory and allocate it anew, often at the
 /// same address, without any write that can be watched.
 class AllocationMark {

@@ -5,6 +5,7 @@ from . import custom_functions as custom_functions
 from . import functional as functional
 from . import interpreter as interpreter
 from . import modules as modules
+from . import paging as paging
 from . import profile as profile
 from . import scope as scope
 

@@ -17,6 +17,8 @@ class ScopeStats:
     recomputed_bytes: int
     offloaded_bytes: int
     tiled_bytes: int
+    paged_bytes: int
+    paged_written_bytes: int
     over_budget_bytes: int
     recomputed_ops: int
     recompute_seconds: float
@@ -35,6 +37,7 @@ class Scope:
         verify: bool,
         warns: bool,
         exact: bool,
+        spill_folder: bytes | None,
         /,
     ) -> None: ...
     def enter(self, wrapper: object, /) -> Entered: ...

@@ -1,0 +1,73 @@
+// A scope's part in paging: which tensors it manages, and what it checks before a step.
+#pragma once
+
+#include <slimgrad/scope.h>
+
+#include <functional>
+
+#include "memory/limit.h"
+#include "paging/births.h"
+
+namespace slimgrad::detail {
+
+/// Lists tensors that may be paged, as they are now. A program replaces and casts its weights, so it is asked anew for
+/// each step. It may take Python's lock.
+using TensorSource = std::function<std::vector<at::Tensor>()>;
+
+/// What an optimiser's step will allocate on each device: its new state and its temporaries.
+using ComingBytes = std::vector<std::pair<c10::Device, int64_t>>;
+
+/// Owned by a scope that has a limit. Any thread may call it.
+class ScopePaging {
+ public:
+  ScopePaging(const ScopeOptions& options, Limit& limit);
+
+  /// A second source with the same `key` replaces the first.
+  void add_source(const void* key, TensorSource source);
+  /// Manages what the sources list, and holds the limit from now on if that is sure to be the CPU's.
+  void manage_now();
+
+  /// Comes before the limit's room is measured. It throws if the step is bound to run out of disk.
+  void begin_step(c10::Device device);
+  void end_step(c10::Device device);
+
+  /// Whether an optimiser with these weights is this scope's to page.
+  [[nodiscard]] bool pages_any(c10::ArrayRef<at::Tensor> weights);
+  /// Manages `tensors`, an optimiser's weights and state, and throws if its step is bound to run out of disk. The step
+  /// is to run while the result lives, which is null if there is room to spare and `is_state_listed` by a source.
+  std::unique_ptr<OptimizerWatch> begin_optimizer(c10::ArrayRef<at::Tensor> tensors, const ComingBytes& coming,
+                                                  bool is_state_listed);
+
+  [[nodiscard]] Place& place() const { return *place_; }
+  void add_statistics(ScopeStats& stats) const;
+
+  /// A gradient that is paged leaves the step as soon as it is made, just like one that is added to an older gradient.
+  /// While this lives, the weights that have none seem to have one, so that backward is estimated in that way.
+  class GradientsAssumed {
+   public:
+    explicit GradientsAssumed(ScopePaging* paging);
+    ~GradientsAssumed();
+    GradientsAssumed(const GradientsAssumed&) = delete;
+    GradientsAssumed& operator=(const GradientsAssumed&) = delete;
+
+   private:
+    std::vector<at::Tensor> weights_;
+  };
+
+ private:
+  [[nodiscard]] bool has_place_for(c10::Device device) const;
+  std::vector<at::Tensor> list_tensors();
+  std::vector<at::Tensor> manage(c10::ArrayRef<at::Tensor> tensors, c10::Device device);
+  void copy_checkpoints(c10::ArrayRef<at::Tensor> tensors);
+  int64_t prepare(c10::Device device, int64_t coming_bytes);
+
+  Limit& limit_;
+  const std::shared_ptr<Place> place_;
+  std::mutex mutex_;
+  std::map<const void*, std::shared_ptr<TensorSource>> sources_;
+  std::vector<c10::Device> devices_;  // where it has managed anything
+  std::vector<at::Tensor> trained_;   // during a step, the managed weights that need a gradient
+  std::unique_ptr<OperandWatch> gradients_;
+};
+
+}  // namespace slimgrad::detail
