@@ -50,8 +50,12 @@ void bind_paging(py::module_& parent) {
         if (births && !has_failed) births->place().throw_if_failed();
       });
 
-  using OpenStep = Open<detail::OptimizerWatch>;
-  py::class_<OpenStep>(module, "OptimizerStep");  // NOLINT(bugprone-unused-raii)
+  using OpenResults = Open<detail::ResultsManaged>;
+  py::class_<OpenResults>(module, "ResultsManaged")
+      .def(py::init([](const Scope& scope) {
+        return OpenResults{paging_of(scope) != nullptr ? paging_of(scope)->manage_results() : nullptr};
+      }))
+      .def("close", [](OpenResults& open) { open.guard = nullptr; });
 
   module.def("set_source", [](const Scope& scope, py::object list_tensors) {
     if (auto* const paging = paging_of(scope)) paging->add_source(nullptr, source_from(std::move(list_tensors)));
@@ -72,7 +76,7 @@ void bind_paging(py::module_& parent) {
       "begin_optimizer",
       [](const Scope& scope, const std::vector<at::Tensor>& tensors,
          const std::vector<std::pair<c10::Device, int64_t>>& coming_bytes) {
-        return OpenStep{paging_of(scope)->begin_optimizer(tensors, coming_bytes, /*is_state_listed=*/true)};
+        return OpenResults{paging_of(scope)->begin_optimizer(tensors, coming_bytes, /*is_state_listed=*/true)};
       },
       NoGil());
 }

@@ -155,13 +155,24 @@ def _reduce(reduce: _Function, module: nn.Module) -> Any:
     return rebuild, ({name: value for name, value in attributes.items() if name not in state}, *rest), state
 
 
-# A BudgetError on some ranks only. See _ranks.py.
+# DDP's buckets, and a BudgetError on some ranks only. See _ranks.py.
+
+
+@_overrides("__init__", DistributedDataParallel)
+def _wrap(
+    initialise: _Function, wrapper: DistributedDataParallel, module: nn.Module, *args: Any, **kwargs: Any
+) -> None:
+    with _scope.paging_buckets_of(module):
+        initialise(wrapper, module, *args, **kwargs)
 
 
 @_overrides("_pre_forward", DistributedDataParallel)
 def _pre_forward(pre_forward: _Function, wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
     _ranks.before_forward(wrapper)
-    return pre_forward(wrapper, *args, **kwargs)
+    if wrapper._has_rebuilt_buckets:
+        return pre_forward(wrapper, *args, **kwargs)
+    with _scope.paging_buckets_of(wrapper.module):
+        return pre_forward(wrapper, *args, **kwargs)
 
 
 @_overrides("_post_forward", DistributedDataParallel)

@@ -8,6 +8,7 @@ import numbers
 import re
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -89,7 +90,11 @@ _limited_scopes: "weakref.WeakSet[Scope]" = weakref.WeakSet()
 
 
 # By optimiser. One whose step raises leaves its entry until its next step, which does no harm.
-_paged_steps: "weakref.WeakKeyDictionary[torch.optim.Optimizer, _C.paging.OptimizerStep]" = weakref.WeakKeyDictionary()
+_paged_steps: "weakref.WeakKeyDictionary[torch.optim.Optimizer, _C.paging.ResultsManaged]" = weakref.WeakKeyDictionary()
+
+
+def _scope_that_pages(weights: list[torch.Tensor]) -> "Scope | None":
+    return next((scope for scope in list(_limited_scopes) if _C.paging.pages_any(scope._native, weights)), None)
 
 
 @runs_eagerly
@@ -97,7 +102,7 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if torch.compiler.is_compiling() or not _limited_scopes:
         return
     scopes, tensors = list(_limited_scopes), tensors_of(optimizer)
-    pager = next((scope for scope in scopes if _C.paging.pages_any(scope._native, tensors)), None)
+    pager = _scope_that_pages(tensors)
     if pager is not None:
         pager._managed.add(optimizer)
         coming = list(most_bytes_of_next_step(optimizer).items())
@@ -113,6 +118,16 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if not torch.compiler.is_compiling() and _paged_steps:
         _paged_steps.pop(optimizer, None)
+
+
+@contextlib.contextmanager
+def paging_buckets_of(module: object) -> Iterator[None]:
+    """DDP's buckets are as large as the gradients, so what it makes meanwhile is paged with `module`."""
+    scope = (
+        _scope_that_pages([*module.parameters()]) if _limited_scopes and isinstance(module, torch.nn.Module) else None
+    )
+    with contextlib.closing(_C.paging.ResultsManaged(scope._native)) if scope else contextlib.nullcontext():
+        yield
 
 
 @functools.cache

@@ -146,6 +146,10 @@ void note_world_size(int64_t ranks) {
   noted_world_size = std::max<int64_t>(ranks, 1);
 }
 
+bool has_other_ranks() {
+  return noted_world_size > 1;
+}
+
 int64_t free_device_bytes(c10::Device device) {
   return accelerator_room(device, std::nullopt);
 }

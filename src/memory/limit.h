@@ -36,6 +36,7 @@ int64_t ranks_on_host();
 
 /// For ranks that were started without a launcher, and so without its variables.
 void note_world_size(int64_t ranks);
+bool has_other_ranks();
 
 /// A scope's limit, through its steps and between them. Any thread may call it.
 class Limit {

@@ -11,7 +11,7 @@
 namespace slimgrad::detail {
 namespace {
 
-thread_local std::weak_ptr<std::shared_ptr<Place>> place_of_optimizer;
+thread_local std::weak_ptr<std::shared_ptr<Place>> place_of_results;
 
 class Router final : public OperandListener {
  public:
@@ -36,7 +36,7 @@ class Router final : public OperandListener {
 
   void after_operator(const at::Tensor& result, Result kind, bool is_nested) override {
     if (is_in_backward()) return;
-    if (const auto place = place_of_optimizer.lock(); place && !c10::GradMode::is_enabled()) {
+    if (const auto place = place_of_results.lock(); place && (suspensions == 0 || !c10::GradMode::is_enabled())) {
       if (kind != Result::kViewed && !is_nested) Pager::of(result.device()).manage(result, *place);
     } else if (const auto birthplace = this->birthplace()) {
       Pager::of(result.device()).give_birth(result, kind, is_nested, birthplace);
@@ -117,9 +117,9 @@ BirthsSuspended::~BirthsSuspended() {
   --Router::suspensions;
 }
 
-OptimizerWatch::OptimizerWatch(std::shared_ptr<Place> place)
+ResultsManaged::ResultsManaged(std::shared_ptr<Place> place)
     : place_(std::make_shared<std::shared_ptr<Place>>(std::move(place))) {
-  place_of_optimizer = place_;
+  place_of_results = place_;
 }
 
 }  // namespace slimgrad::detail

@@ -30,11 +30,11 @@ class BirthsSuspended {
   BirthsSuspended& operator=(const BirthsSuspended&) = delete;
 };
 
-/// While it lives, `place` manages what this thread makes without grad mode: an optimiser's state and temporaries. So
-/// nothing has to be known about the optimiser. Any thread may end it.
-class OptimizerWatch {
+/// While it lives, `place` manages what this thread makes outside a forward: an optimiser's state and temporaries, or
+/// DDP's buckets. So nothing has to be known about their maker. Any thread may end it.
+class ResultsManaged {
  public:
-  explicit OptimizerWatch(std::shared_ptr<Place> place);
+  explicit ResultsManaged(std::shared_ptr<Place> place);
 
  private:
   std::shared_ptr<std::shared_ptr<Place>> place_;  // the thread refers to it weakly

@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "memory/cpu_allocator.h"
+#include "memory/limit.h"
 #include "memory/resident.h"
 #include "paging/checkpoint_pages.h"
 #include "torch/autograd_state.h"
@@ -377,6 +378,7 @@ std::unique_ptr<OperandListener::Use> HostPager::use(const Kernel& kernel) {
     if (block->users++ == 0) newly_used_bytes += view.span_bytes();
     block->last_use = ++clock_;
     block->is_written |= is_written;
+    if (kernel.goes_on && is_short_ && is_movable(*block)) move_out(*block);  // it can't be moved afterwards
     block->is_in_collective |= kernel.goes_on;
     if (!block->home) continue;
     if (const auto place = is_written ? block->place.lock() : nullptr) {
@@ -430,9 +432,12 @@ void HostPager::read_ahead_of(const Block& block) {
 
 void HostPager::expect(int64_t room_bytes, int64_t /*coming_bytes*/, const std::shared_ptr<Place>& /*place*/) {
   most_borrowed_bytes_ = static_cast<int64_t>(kMostBorrowedShare * static_cast<double>(room_bytes));
-  const std::scoped_lock lock(mutex_);
-  training_thread_ = std::this_thread::get_id();
-  for (const auto& [address, block] : blocks_) block->is_in_collective = false;
+  {
+    const std::scoped_lock lock(mutex_);
+    training_thread_ = std::this_thread::get_id();
+    for (const auto& [address, block] : blocks_) block->is_in_collective = false;
+  }
+  update_watch();
 }
 
 int64_t HostPager::homeless_bytes(const Place& place) {
@@ -471,8 +476,10 @@ void HostPager::after_ceiling_change() {
 
 void HostPager::update_watch() {
   std::unique_lock lock(mutex_);
-  const bool is_needed = has_ceiling_ && !homes_.empty();
-  if (is_needed && !std::exchange(has_guard_thread_, true)) std::thread([this] { guard_ceiling(); }).detach();
+  const bool is_paging = has_ceiling_ && !homes_.empty();
+  if (is_paging && !std::exchange(has_guard_thread_, true)) std::thread([this] { guard_ceiling(); }).detach();
+  // The first tensor to move mustn't be one that a collective is writing.
+  const bool is_needed = is_paging || (has_ceiling_ && has_other_ranks() && !blocks_.empty());
   if (is_needed == (watch_ != nullptr)) return;
   lock.unlock();  // PyTorch has locks of its own for observers and kernels
   auto watch = is_needed ? watch_operators() : nullptr;

@@ -141,7 +141,7 @@ bool ScopePaging::pages_any(c10::ArrayRef<at::Tensor> weights) {
                              [&](const at::Tensor& each) { return listed.contains(each.unsafeGetTensorImpl()); });
 }
 
-std::unique_ptr<OptimizerWatch> ScopePaging::begin_optimizer(c10::ArrayRef<at::Tensor> tensors,
+std::unique_ptr<ResultsManaged> ScopePaging::begin_optimizer(c10::ArrayRef<at::Tensor> tensors,
                                                              const ComingBytes& coming, bool is_state_listed) {
   bool is_short = false;
   for (const auto& [device, bytes] : coming) {
@@ -150,7 +150,11 @@ std::unique_ptr<OptimizerWatch> ScopePaging::begin_optimizer(c10::ArrayRef<at::T
     const int64_t spare_bytes = prepare(device, bytes);
     is_short = is_short || !is_state_listed || spare_bytes < 0 || Pager::of(device).has_homes();
   }
-  return is_short ? std::make_unique<OptimizerWatch>(place_) : nullptr;
+  return is_short ? std::make_unique<ResultsManaged>(place_) : nullptr;
+}
+
+std::unique_ptr<ResultsManaged> ScopePaging::manage_results() const {
+  return place_->folder() != nullptr || place_->has_host() ? std::make_unique<ResultsManaged>(place_) : nullptr;
 }
 
 void ScopePaging::add_statistics(ScopeStats& stats) const {

@@ -35,8 +35,11 @@ class ScopePaging {
   [[nodiscard]] bool pages_any(c10::ArrayRef<at::Tensor> weights);
   /// Manages `tensors`, an optimiser's weights and state, and throws if its step is bound to run out of disk. The step
   /// is to run while the result lives, which is null if there is room to spare and `is_state_listed` by a source.
-  std::unique_ptr<OptimizerWatch> begin_optimizer(c10::ArrayRef<at::Tensor> tensors, const ComingBytes& coming,
+  std::unique_ptr<ResultsManaged> begin_optimizer(c10::ArrayRef<at::Tensor> tensors, const ComingBytes& coming,
                                                   bool is_state_listed);
+
+  /// Null without a place.
+  [[nodiscard]] std::unique_ptr<ResultsManaged> manage_results() const;
 
   [[nodiscard]] Place& place() const { return *place_; }
   void add_statistics(ScopeStats& stats) const;
