@@ -245,13 +245,8 @@ void DevicePager::fetch(const EntryPtr& entry) {
   entry->is_out = false;
 }
 
-int64_t DevicePager::ceiling_bytes() {
-  return limited_by_.expired() ? allocated_bytes_on(device_) + budget_in_room(free_device_bytes(device_))
-                               : ceiling_bytes_;
-}
-
 bool DevicePager::make_room(Locked& locked, int64_t bytes, int64_t used_before) {
-  int64_t over_bytes = allocated_bytes_on(device_) + bytes - ceiling_bytes();
+  int64_t over_bytes = allocated_bytes_on(device_) + bytes - ceiling_bytes_;
   if (over_bytes <= 0) return true;
   std::vector<EntryPtr> candidates;
   for (const auto& [storage, entry] : entries_) {
@@ -334,12 +329,13 @@ std::unique_ptr<OperandListener::Use> DevicePager::use(const Kernel& kernel) {
   const int64_t expected_bytes = expected_bytes_of(kernel);
   int64_t wanted_bytes = 0;
   bool is_news = false;
-  bool is_idle = false;
+  bool has_limit = false;
+  bool has_homes = false;
   {
     const Locked locked(*this);
     sweep();
-    is_idle =
-        limited_by_.expired() && std::ranges::none_of(entries_, [](const auto& item) { return !!item.second->home; });
+    has_limit = !limited_by_.expired();
+    has_homes = std::ranges::any_of(entries_, [](const auto& item) { return item.second->home != nullptr; });
     for (const auto& [tensor, is_written] : kernel.operands) {
       const EntryPtr entry = find(tensor);
       if (!entry) continue;
@@ -353,10 +349,12 @@ std::unique_ptr<OperandListener::Use> DevicePager::use(const Kernel& kernel) {
     }
     wanted_bytes = expected_bytes + missing_bytes();
   }
-  if (is_idle) set_paging(false);
+  if (!has_limit && !has_homes) set_paging(false);
   if (!use->touches.empty()) ask_meters_for_room(device_, wanted_bytes);
+  const int64_t free_bytes = has_limit ? 0 : budget_in_room(free_device_bytes(device_));  // it can take Python's lock
 
   Locked locked(*this);
+  if (!has_limit) ceiling_bytes_ = allocated_bytes_on(device_) + free_bytes;
   try {
     make_room(locked, expected_bytes + missing_bytes(), clock_ + 1);
     const c10::Stream stream = current_stream(device_);

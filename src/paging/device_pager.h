@@ -58,7 +58,6 @@ class DevicePager final : public Pager, public DeviceReclaimer {
   void cancel_fetching(Entry& entry);
   void fetch(const EntryPtr& entry);
   [[nodiscard]] int64_t bytes_that_may_go() const;
-  int64_t ceiling_bytes();
   bool make_room(Locked& locked, int64_t bytes, int64_t used_before);
   void fetch_ahead(Locked& locked, int64_t expected_bytes);
   void report_to_places();
@@ -70,7 +69,7 @@ class DevicePager final : public Pager, public DeviceReclaimer {
   std::optional<c10::Stream> copy_stream_;
   int64_t clock_ = 0;
   int64_t ceiling_bytes_ = 0;        // for the allocator's bytes
-  std::weak_ptr<Place> limited_by_;  // the ceiling holds while this lives
+  std::weak_ptr<Place> limited_by_;  // without it, the ceiling is what the device has
   std::shared_ptr<OperatorsWatched> watch_;
   std::atomic<bool> is_paging_ = false;
 };

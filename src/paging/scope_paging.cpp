@@ -3,7 +3,6 @@
 #include <ATen/DeviceAccelerator.h>
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "paging/device_pager.h"
 #include "paging/host_pager.h"
@@ -112,21 +111,21 @@ void ScopePaging::begin_step(c10::Device device) {
   if (device.is_cpu() && !has_pager && tensors.empty()) return;
   place_->begin_step();
   if (device.is_cpu()) copy_checkpoints(tensors);
-  std::vector<at::Tensor> trained = manage(tensors, device);
+  const std::vector<at::Tensor> trained = manage(tensors, device);
   int64_t gradient_bytes = 0;
   for (const at::Tensor& weight : trained) {
     if (c10::GradMode::is_enabled() && !weight.grad().defined()) gradient_bytes += bytes_of(weight);
   }
   prepare(device, gradient_bytes);
   const std::scoped_lock lock(mutex_);
-  if (!trained.empty()) trained_.swap(trained);
+  trained_.clear();
+  if (!Pager::of(device).counts_as_free()) return;
+  for (const at::Tensor& weight : trained) trained_.insert(weight.unsafeGetTensorImpl());
 }
 
 void ScopePaging::end_step(c10::Device device) {
-  std::vector<at::Tensor> trained;  // freed after the lock
   const std::scoped_lock lock(mutex_);
   if (std::ranges::find(devices_, device) == devices_.end()) return;
-  trained_.swap(trained);
   Pager::of(device).report();
   place_->end_backward();
 }
@@ -162,23 +161,9 @@ void ScopePaging::add_statistics(ScopeStats& stats) const {
   stats.paged_written_bytes = place_->written_bytes();
 }
 
-ScopePaging::GradientsAssumed::GradientsAssumed(ScopePaging* paging) {
-  if (paging == nullptr) return;
-  std::unique_lock lock(paging->mutex_);
-  std::vector<at::Tensor> trained = std::exchange(paging->trained_, {});
-  lock.unlock();  // counting a reference can take Python's lock
-  for (const at::Tensor& weight : trained) {
-    if (weight.grad().defined() || !Pager::of(weight.device()).counts_as_free()) continue;
-    weight.mutable_grad() = weight.tensor_data();
-    weights_.push_back(weight);
-  }
-  lock.lock();
-  if (paging->trained_.empty()) paging->trained_.swap(trained);
-  lock.unlock();
-}
-
-ScopePaging::GradientsAssumed::~GradientsAssumed() {
-  for (const at::Tensor& weight : weights_) weight.mutable_grad().reset();
+ScopePaging::Weights ScopePaging::weights_with_paged_gradients() {
+  const std::scoped_lock lock(mutex_);
+  return trained_;
 }
 
 }  // namespace slimgrad::detail

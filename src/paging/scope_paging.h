@@ -4,6 +4,7 @@
 #include <slimgrad/scope.h>
 
 #include <functional>
+#include <unordered_set>
 
 #include "memory/limit.h"
 #include "paging/births.h"
@@ -20,6 +21,8 @@ using ComingBytes = std::vector<std::pair<c10::Device, int64_t>>;
 /// Owned by a scope that has a limit. Any thread may call it.
 class ScopePaging {
  public:
+  using Weights = std::unordered_set<const c10::TensorImpl*>;
+
   ScopePaging(const ScopeOptions& options, Limit& limit);
 
   /// A second source with the same `key` replaces the first.
@@ -44,18 +47,8 @@ class ScopePaging {
   [[nodiscard]] Place& place() const { return *place_; }
   void add_statistics(ScopeStats& stats) const;
 
-  /// A gradient that is paged leaves the step as soon as it is made, just like one that is added to an older gradient.
-  /// While this lives, the weights that have none seem to have one, so that backward is estimated in that way.
-  class GradientsAssumed {
-   public:
-    explicit GradientsAssumed(ScopePaging* paging);
-    ~GradientsAssumed();
-    GradientsAssumed(const GradientsAssumed&) = delete;
-    GradientsAssumed& operator=(const GradientsAssumed&) = delete;
-
-   private:
-    std::vector<at::Tensor> weights_;
-  };
+  /// Of the step that began last. They are names, and may have died since.
+  [[nodiscard]] Weights weights_with_paged_gradients();
 
  private:
   [[nodiscard]] bool has_place_for(c10::Device device) const;
@@ -69,7 +62,7 @@ class ScopePaging {
   std::mutex mutex_;
   std::map<const void*, std::shared_ptr<TensorSource>> sources_;
   std::vector<c10::Device> devices_;  // where it has managed anything
-  std::vector<at::Tensor> trained_;   // during a step, the managed weights that need a gradient
+  Weights trained_;
   std::unique_ptr<OperandWatch> gradients_;
 };
 

@@ -35,7 +35,6 @@ ScopeEntry::~ScopeEntry() {
 
 std::optional<BudgetError> ScopeEntry::leave() {
   if (!outermost_) return std::nullopt;
-  const ScopePaging::GradientsAssumed assumed(scope_->paging());
   auto error = dispatcher_->leave();
   if (error && scope_->paging() != nullptr) scope_->paging()->place().throw_if_failed();  // which is the real cause
   return error;

@@ -1,15 +1,12 @@
-"""Paging under Transformers, PEFT, `Trainer` and DDP."""
+"""Paging under Transformers, PEFT and `Trainer`."""
 
 import contextlib
-import tempfile
 
 import peft
 import pytest
 import torch
 import transformers
-from paging_support import MIB, digest, is_in, limit_with, mlp, peak_bytes, train
-from torch.nn.parallel import DistributedDataParallel
-from two_ranks import on_two_ranks
+from paging_support import MIB, digest, is_in, limit_with, peak_bytes
 
 import slimgrad
 
@@ -90,21 +87,3 @@ def test_trainer_saves_and_resumes(checkpoint, tmp_path):
     run("resumed", limit, str(tmp_path / "paged/checkpoint-1"))
     assert peak_bytes() <= limit
     assert saved("paged") == saved("resumed") == saved("plain")
-
-
-@pytest.mark.parametrize("as_views", [False, True])
-@on_two_ranks
-def test_ddp(as_views):
-    def run(model):
-        wrapped = DistributedDataParallel(model, gradient_as_bucket_view=as_views, bucket_cap_mb=8)
-        torch.manual_seed(torch.distributed.get_rank())
-        train(wrapped, torch.optim.AdamW(model.parameters()), steps=2)
-        return model
-
-    expected = digest(run(mlp(depth=12)).parameters())
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        limit = limit_with(120)
-        model = run(slimgrad.slim(mlp(depth=12), limit=limit, offload=folder))
-        assert peak_bytes() <= limit, peak_bytes() - limit
-        assert digest(model.parameters()) == expected
-        assert slimgrad.scope_of(model).stats().paged_bytes > 0

@@ -155,6 +155,16 @@ def test_tied_weights_evaluation_and_a_moving_average(tmp_path):
     assert assert_as_plain(program, tmp_path, tied).paged_bytes > 0
 
 
+def test_a_first_backward_inside_the_scope_is_not_charged_for_paged_gradients(tmp_path):
+    limit = limit_with()
+    scope, model = slimgrad.Scope(limit=limit, offload=tmp_path), slimgrad.paged(tmp_path)(mlp)(depth=16)
+    scope.manage(model)
+    with scope:
+        loss_of(model).backward()
+    assert peak_bytes() <= limit
+    assert scope.stats().peak_bytes < 16 * MIB
+
+
 def test_activations_share_the_room(tmp_path):
     def deep():
         model = mlp(depth=1, width=256)
