@@ -19,8 +19,8 @@ void PagedGradients::add_operator(plan::OpId op, Arguments arguments) {
   });
 }
 
-bool PagedGradients::leave_out_of(Tape& tape) const {
-  if (bytes_by_op_.empty()) return false;
+void PagedGradients::leave_out_of(Tape& tape) const {
+  if (bytes_by_op_.empty()) return;
   int64_t paged_bytes = 0;
   auto next = bytes_by_op_.rbegin();
   for (auto op = static_cast<plan::OpId>(tape.trace().ops.size()) - 1; op >= 0; --op) {
@@ -31,7 +31,6 @@ bool PagedGradients::leave_out_of(Tape& tape) const {
     baseline.backward_bytes = std::max<int64_t>(baseline.backward_bytes - paged_bytes, 0);
     tape.set_baseline(op, baseline);
   }
-  return true;
 }
 
 }  // namespace slimgrad::detail

@@ -21,8 +21,9 @@ class PagedGradients {
   /// `op` has been recorded. A weight's gradient is complete after the backward of its first use.
   void add_operator(plan::OpId op, Arguments arguments);
 
-  /// Lowers the baselines of a backward that has just been estimated. Returns whether it changed any.
-  bool leave_out_of(Tape& tape) const;
+  /// Lowers the baselines of a backward that has just been estimated.
+  void leave_out_of(Tape& tape) const;
+  [[nodiscard]] bool empty() const { return bytes_by_op_.empty(); }
 
  private:
   std::unordered_set<const c10::TensorImpl*> unused_weights_;

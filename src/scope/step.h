@@ -4,6 +4,7 @@
 #include "budget/memory_profile.h"
 #include "budget/plan_cache.h"
 #include "scope/overflow.h"
+#include "scope/paged_gradients.h"
 #include "scope/report.h"
 #include "scope/small_loop.h"
 #include "scope/step_lifetime.h"
@@ -190,6 +191,7 @@ class Step final : public WriteListener, public PressureListener, public std::en
   std::weak_ptr<ScopeDispatcher> dispatcher_;
   MemoryProfile memory_;
   Overflow overflow_{device_, memory_};
+  PagedGradients paged_gradients_;
   std::optional<Tape> tape_;
   PlanCache& plans_;
   PlanMatch match_{plans_};
@@ -206,7 +208,7 @@ class Step final : public WriteListener, public PressureListener, public std::en
   std::exception_ptr deferred_error_;
   int64_t waiting_bytes_at_last_sweep_ = std::numeric_limits<int64_t>::max();
   int64_t reported_peak_bytes_ = 0;
-  int64_t level_bytes_ = 0;  // what the scheduler keeps to, which a limit may put below the goal's budget
+  int64_t level_bytes_ = 0;   // what the scheduler keeps to, which a limit may put below the goal's budget
   int64_t stated_bytes_ = 0;  // the budget, before a limit has moved it
   size_t operators_at_last_look_ = 0;
   std::optional<BudgetError> budget_error_;
