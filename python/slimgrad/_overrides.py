@@ -12,10 +12,14 @@ import torch
 import torch.utils.checkpoint
 from torch import _ops, nn
 from torch.autograd.function import _SingleLevelFunction
-from torch.nn.modules.module import register_module_buffer_registration_hook, register_module_module_registration_hook
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _backend, _custom_functions, _interpreter, _names, _ranks, _scope, _slim
+from . import _backend, _custom_functions, _interpreter, _names, _paging, _ranks, _scope, _slim
 from ._compiling import runs_eagerly, starts_no_graph
 from ._native import _C
 
@@ -93,6 +97,13 @@ def _on_new_buffer(module: nn.Module, name: str, _: object) -> None:
         _scope.restore_buffer_on_refusal(module, name)
 
 
+@register_module_parameter_registration_hook
+@runs_eagerly
+def _on_new_parameter(*_: object) -> None:
+    if not torch.compiler.is_compiling():
+        _paging.check_births()
+
+
 @register_module_module_registration_hook
 @runs_eagerly
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -144,13 +155,24 @@ def _reduce(reduce: _Function, module: nn.Module) -> Any:
     return rebuild, ({name: value for name, value in attributes.items() if name not in state}, *rest), state
 
 
-# A BudgetError on some ranks only. See _ranks.py.
+# DDP's buckets, and a BudgetError on some ranks only. See _ranks.py.
+
+
+@_overrides("__init__", DistributedDataParallel)
+def _wrap(
+    initialise: _Function, wrapper: DistributedDataParallel, module: nn.Module, *args: Any, **kwargs: Any
+) -> None:
+    with _scope.paging_buckets_of(module):
+        initialise(wrapper, module, *args, **kwargs)
 
 
 @_overrides("_pre_forward", DistributedDataParallel)
 def _pre_forward(pre_forward: _Function, wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
     _ranks.before_forward(wrapper)
-    return pre_forward(wrapper, *args, **kwargs)
+    if wrapper._has_rebuilt_buckets:
+        return pre_forward(wrapper, *args, **kwargs)
+    with _scope.paging_buckets_of(wrapper.module):
+        return pre_forward(wrapper, *args, **kwargs)
 
 
 @_overrides("_post_forward", DistributedDataParallel)
