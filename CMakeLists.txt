@@ -2,15 +2,13 @@ cmake_minimum_required(VERSION 3.24)
 project(slimgrad VERSION 0.1.0 LANGUAGES CXX)
 
 option(SLIMGRAD_PYTHON "Build the Python extension" OFF)
+option(SLIMGRAD_PACKAGE "Build that extension for an installed package, and not into the source tree" OFF)
 option(SLIMGRAD_DEVELOP "Build the tests, examples and benchmarks" OFF)
 set(SLIMGRAD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-if(NOT DEFINED CMAKE_UNITY_BUILD)
-  set(CMAKE_UNITY_BUILD ON)  # PyTorch's headers take most of each file's time
-endif()
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
   set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
@@ -25,22 +23,20 @@ include(cmake/SlimgradTorch.cmake)
 # Recording an operator makes hundreds of small calls, which a shared library would otherwise neither inline nor bind.
 set(SLIMGRAD_DIRECT_CALLS -fno-semantic-interposition -fvisibility-inlines-hidden -fno-plt)
 
-# Gives a target the project's warnings, its private headers and the precompiled PyTorch headers.
+include(cmake/SlimgradBuildSpeed.cmake)
+
+# Gives a target the project's warnings, its private headers and PyTorch's common headers.
 function(slimgrad_configure target)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off -fPIC
                                            ${SLIMGRAD_DIRECT_CALLS})
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF DEFINE_SYMBOL "")  # one set of flags
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/src")
-  if(NOT target STREQUAL slimgrad_pch)
-    target_precompile_headers(${target} REUSE_FROM slimgrad_pch)
-  endif()
+  slimgrad_use_torch_headers(${target})
 endfunction()
 
-file(CONFIGURE OUTPUT pch.cpp CONTENT "")
-add_library(slimgrad_pch OBJECT "${PROJECT_BINARY_DIR}/pch.cpp")
-target_link_libraries(slimgrad_pch PRIVATE slimgrad::torch)
-target_precompile_headers(slimgrad_pch PRIVATE <torch/autograd.h> <torch/library.h> <torch/nn.h>)
-slimgrad_configure(slimgrad_pch)
+if(TARGET slimgrad_pch)
+  slimgrad_configure(slimgrad_pch)
+endif()
 
 # The planner is built without PyTorch, so that it can't come to depend on it.
 file(GLOB plan_sources CONFIGURE_DEPENDS src/plan/*.cpp)
@@ -56,10 +52,11 @@ add_library(slimgrad::slimgrad ALIAS slimgrad)
 target_include_directories(slimgrad PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(slimgrad PUBLIC slimgrad::torch PRIVATE ${CMAKE_DL_LIBS})
 slimgrad_configure(slimgrad)
+slimgrad_share_among_jobs(slimgrad)
 include(cmake/SlimgradXxHash.cmake)
 include(cmake/SlimgradCuda.cmake)
 
-if(NOT SKBUILD)  # a wheel holds only the Python package
+if(NOT SLIMGRAD_PACKAGE)
   include(cmake/SlimgradInstall.cmake)
 endif()
 if(SLIMGRAD_PYTHON)

@@ -1,11 +1,12 @@
 # make demo         train a small GPT, plain and in half the memory (TEXT=file to choose the text)
-# make test         run every test
+# make wheels       a wheel in dist/ that needs no compiler beside the PyTorch versions in TORCH_VERSIONS=
+# make test         run the tests, with a sample of each sweep
 # make test-full    also the sweeps in whole, which takes about half an hour
 # make test-gpu     the tests of the device path on a CUDA GPU, if there is one
 # make bench        peaks and times (DEVICE=cuda for a GPU)
 # make lint         check formatting, lints and types; `make format` mends what it can
 #
-# Each sets up .venv first. PYTHON= names the interpreter to make it from; if that has PyTorch, it is used.
+# Most set up .venv first. PYTHON= names the interpreter to make it from; if that has PyTorch, it is used.
 # The two for a GPU download nothing: unless `make test` has set up .venv, they use that interpreter as it is.
 # DEVICE=testdev rehearses either on the test accelerator.
 
@@ -13,6 +14,7 @@ PYTHON ?= python3
 BUILD ?= build/release
 DEVICE ?= cpu
 CMAKE_FLAGS ?=
+TORCH_VERSIONS ?= 2.11.0 2.13.0 2.16.0
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.venv/borrowed:$(PATH)
 # Packages are installed without bytecode. Unless Python may cache it, each process of a test compiles PyTorch anew.
@@ -33,7 +35,8 @@ else
 ON_GPU = CMAKE_FLAGS="$(CMAKE_FLAGS)" tools/on_gpu.sh $(GPU) "$(PYTHON)" build/gpu $(JOBS)
 endif
 
-.PHONY: demo build test test-full test-cpp test-python test-accelerator test-gpu test-asan test-tsan bench lint format clean
+.PHONY: demo build wheels test test-full test-cpp test-python test-accelerator test-install test-gpu test-asan test-tsan
+.PHONY: bench lint format clean
 
 demo: $(BUILD)/build.ninja
 	cmake --build $(BUILD) -j $(JOBS) --target byte_gpt
@@ -41,6 +44,12 @@ demo: $(BUILD)/build.ninja
 
 build: $(BUILD)/build.ninja
 	cmake --build $(BUILD) -j $(JOBS)
+
+# This needs no PyTorch that runs, so it has an environment of its own.
+wheels:
+	$(PYTHON) -m venv --clear build/wheels/env
+	build/wheels/env/bin/python -m pip install --quiet -r requirements-build.txt
+	PATH="$(CURDIR)/build/wheels/env/bin:$$PATH" python tools/wheels.py --jobs $(JOBS) $(TORCH_VERSIONS)
 
 test: test-cpp test-python test-accelerator
 
@@ -56,6 +65,10 @@ test-python: build .venv/dev.stamp
 # A process has one accelerator, so the tests on the host-backed one run in their own.
 test-accelerator: build .venv/dev.stamp
 	$(PYTEST) -n $(TEST_JOBS) --dist loadfile tests/accelerator
+
+# A plain `pip install`, and the first import, which compiles the extension.
+test-install: build .venv/dev.stamp
+	$(PYTEST) --full tests/python/test_install.py -k git_url
 
 test-gpu:
 	@$(ON_GPU) -m pytest -q -rs $(PYTEST_FLAGS) tests/python/kernels/test_cuda_kernels.py tests/accelerator
@@ -99,7 +112,7 @@ format: .venv/dev.stamp
 	ruff format .
 
 clean:
-	rm -rf build python/slimgrad/*.so
+	rm -rf build python/slimgrad/*.so python/slimgrad/*.so.txt
 
 $(BUILD)/build.ninja: | .venv/build.stamp
 	$(CONFIGURE) -B $(BUILD) -DSLIMGRAD_PYTHON=ON $(CMAKE_FLAGS)

@@ -20,8 +20,11 @@ if(NOT _torch_roots)
   endif()
 endif()
 
-find_path(SLIMGRAD_TORCH_INCLUDE_DIR ATen/ATen.h PATHS ${_torch_roots} PATH_SUFFIXES include NO_DEFAULT_PATH)
-find_path(SLIMGRAD_TORCH_INCLUDE_DIR ATen/ATen.h)
+if(_torch_roots)
+  find_path(SLIMGRAD_TORCH_INCLUDE_DIR ATen/ATen.h PATHS ${_torch_roots} PATH_SUFFIXES include NO_DEFAULT_PATH)
+else()
+  find_path(SLIMGRAD_TORCH_INCLUDE_DIR ATen/ATen.h)
+endif()
 if(NOT SLIMGRAD_TORCH_INCLUDE_DIR)
   message(FATAL_ERROR "slimgrad: LibTorch was not found. Set Python_EXECUTABLE to an interpreter that has torch, "
                       "or SLIMGRAD_TORCH_DIR to the folder that holds LibTorch's include/ and lib/.")
@@ -46,8 +49,15 @@ target_include_directories(slimgrad::torch INTERFACE
 target_compile_features(slimgrad::torch INTERFACE cxx_std_20)
 cmake_path(GET SLIMGRAD_TORCH_INCLUDE_DIR PARENT_PATH _torch_prefix)
 set(SLIMGRAD_TORCH_LIBRARY_HINTS "${_torch_prefix}" ${_torch_roots})
+
+# Looks only beside the headers. CMake's usual places, CMAKE_PREFIX_PATH first, may hold another PyTorch.
+function(slimgrad_find_torch_library name)
+  find_library(SLIMGRAD_${name}_LIBRARY ${name} PATHS ${SLIMGRAD_TORCH_LIBRARY_HINTS}
+               PATH_SUFFIXES lib lib64 "lib/${CMAKE_LIBRARY_ARCHITECTURE}" NO_DEFAULT_PATH REQUIRED)
+endfunction()
+
 foreach(_name torch torch_cpu c10)
-  find_library(SLIMGRAD_${_name}_LIBRARY ${_name} HINTS ${SLIMGRAD_TORCH_LIBRARY_HINTS} PATH_SUFFIXES lib REQUIRED)
+  slimgrad_find_torch_library(${_name})
 endforeach()
 # Nothing refers to libtorch by symbol, but loading it is what registers the accelerators.
 target_link_libraries(slimgrad::torch INTERFACE

@@ -20,7 +20,7 @@ else:
     if sys.argv[1] == "cuda" and not torch.cuda.is_available():
         print(f"its PyTorch {torch.__version__} sees no CUDA GPU")' "$device")
 if [ -n "$reason" ]; then
-  echo "Skipped for $python: $reason."
+  echo "SKIPPED: nothing ran on a GPU. For $python, $reason."
   exit 0
 fi
 
