@@ -32,14 +32,19 @@ function(slimgrad_use_torch_headers target)
   endif()
 endfunction()
 
-# The bindings take one job. Fewer than three batches would take too much memory each.
+# For code that is mostly PyTorch's and pybind11's templates, and that has no inner loop. It compiles a quarter faster.
+function(slimgrad_optimize_lightly target)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+endfunction()
+
+# The two lightly optimised targets take a job each. A single batch would take too much memory.
 function(slimgrad_share_among_jobs target)
   if(NOT SLIMGRAD_PACKAGE)
     return()
   endif()
-  math(EXPR batches "${SLIMGRAD_JOBS} - 1")
-  if(batches LESS 3)
-    set(batches 3)
+  math(EXPR batches "${SLIMGRAD_JOBS} - 2")
+  if(batches LESS 2)
+    set(batches 2)
   endif()
   get_target_property(sources ${target} SOURCES)
   list(LENGTH sources count)

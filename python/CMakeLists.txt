@@ -6,6 +6,7 @@ file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${sources})
 target_link_libraries(_C PRIVATE slimgrad "${SLIMGRAD_torch_python_LIBRARY}")
 slimgrad_configure(_C)
+slimgrad_optimize_lightly(_C)
 target_compile_options(_C PRIVATE -Wno-attributes)  # pybind11's types are hidden, and ours may hold them
 
 if(SLIMGRAD_PACKAGE)

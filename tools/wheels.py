@@ -1,7 +1,7 @@
 """Builds a wheel for this Python that holds a compiled extension for each of the given versions of PyTorch.
 
-Only PyTorch's own package is downloaded, from the index that pip is set to: the headers and libraries in it are all that
-a build needs. The wheel holds the sources too, so beside any other PyTorch it compiles at the first import.
+Only PyTorch's own package is downloaded, from the index that pip is set to: its headers and libraries are all that a
+build needs. The wheel holds the sources too, so beside any other PyTorch it compiles at the first import.
 """
 
 import argparse

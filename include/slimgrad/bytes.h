@@ -8,10 +8,17 @@
 namespace slimgrad {
 
 /// Reads a size as people type it: "2GiB", "1.5 GB", "512m", "4096". GB is 10^9; GiB and a bare G are 2^30.
+/// "min" gives kMinBudget and "auto" gives kAutoLimit, so a program's option can go straight into ScopeOptions.
 /// Throws `c10::ValueError`, with the accepted forms, for anything ambiguous or not positive.
 int64_t parse_bytes(std::string_view text);
 
+namespace detail {
+/// Like `parse_bytes`, for where only a number makes sense.
+int64_t parse_size(std::string_view text);
+}  // namespace detail
+
 /// Such as "245 MiB" or "1.21 GiB": three digits, rounded up, so that `parse_bytes` gives at least `bytes` back.
+/// kMinBudget and kAutoLimit give their words.
 std::string format_bytes(int64_t bytes);
 
 /// While a Scope lives, the pages of freed CPU tensors are kept for the next ones. This gives them back to the system.

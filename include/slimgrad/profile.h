@@ -15,6 +15,17 @@ class Optimizer;
 }
 
 namespace slimgrad {
+namespace detail {
+
+/// What a Profile says that its fields don't determine.
+struct ProfileWords {
+  std::string preface;
+  std::string subject = "The step";
+  bool is_estimate = false;  ///< The step ran at the least budget, and its figures are estimates for plain PyTorch.
+  std::string advice;
+};
+
+}  // namespace detail
 
 /// What `profile` found. It prints as a short table.
 struct Profile {
@@ -67,12 +78,13 @@ struct Profile {
   std::vector<SavedTensor> saved;  ///< The largest first.
   /// With no budget, then with falling budgets, then with kMinBudget. Empty if no backward was seen.
   std::vector<Forecast> forecasts;
+  detail::ProfileWords words;
 
   [[nodiscard]] Totals saved_by_module() const;
   [[nodiscard]] Totals saved_by_operator() const;
 
-  /// A sentence or two on whether a budget can help.
-  [[nodiscard]] std::string advice() const;
+  /// A sentence or two on whether a budget can help, and then the line to type.
+  [[nodiscard]] std::string advice() const { return words.advice; }
 
   /// Writes one page that needs no other file, no script and no network.
   void save_html(const std::filesystem::path& path) const;
@@ -83,6 +95,7 @@ std::ostream& operator<<(std::ostream& out, const Profile& profile);
 struct ProfileOptions {
   /// Without these, what was live before the step isn't counted, and a trial run can't restore the optimiser's
   /// step counts or the gradients that the step clears. The state of LibTorch's own optimisers is known.
+  /// Where the step has no Label, a saved tensor is named after the module of `model` whose weights were used last.
   const torch::nn::Module* model = nullptr;
   const torch::optim::Optimizer* optimizer = nullptr;
   /// By default the model's, or else the current accelerator if it is in use, or else the CPU.

@@ -4,7 +4,7 @@
 #include "bindings.h"
 #include "kernels/cpu/loops.h"
 #include "profile/batch_search.h"
-#include "profile/profiler.h"
+#include "profile/script_profiler.h"
 #include "profile/summary.h"
 
 namespace slimgrad::python {
@@ -90,26 +90,66 @@ void bind_profile_results(py::module_& module) {
       .def("__repr__", printed<LargestBatch>);
 }
 
+/// One forward of a step that is being recorded. Python may destroy it anywhere, where nothing may be thrown.
+class RecordedForward {
+ public:
+  explicit RecordedForward(const Scope& scope) : guard_(scope.enter()) {}
+  ~RecordedForward() noexcept { guard_.abandon(); }
+  RecordedForward(const RecordedForward&) = delete;
+  RecordedForward& operator=(const RecordedForward&) = delete;
+
+  void close(bool has_failed) { has_failed ? guard_.abandon() : guard_.leave(); }
+
+ private:
+  Scope::Guard guard_;
+};
+
+void bind_script_profiler(py::module_& module) {
+  using NoGil = py::call_guard<py::gil_scoped_release>;
+  using detail::ScriptProfiler;
+  py::enum_<ScriptProfiler::Ending>(module, "Ending")
+      .value("WHOLE", ScriptProfiler::Ending::kWhole)
+      .value("INTERRUPTED", ScriptProfiler::Ending::kInterrupted)
+      .value("OUT_OF_MEMORY", ScriptProfiler::Ending::kOutOfMemory);
+  py::class_<RecordedForward>(module, "RecordedForward").def("close", &RecordedForward::close, NoGil());
+  py::class_<ScriptProfiler>(module, "ScriptProfiler")
+      .def(py::init<std::string>())
+      .def("begin_step", &ScriptProfiler::begin_step, NoGil())
+      .def("end_step", &ScriptProfiler::end_step, NoGil())
+      .def("step_count", &ScriptProfiler::step_count)
+      .def("is_in_step", &ScriptProfiler::is_in_step)
+      .def("has_seen_backward", &ScriptProfiler::has_seen_backward)
+      .def("is_recording", [](const ScriptProfiler& profiler) { return profiler.recording_scope().has_value(); })
+      .def(
+          "record_forward",
+          [](const ScriptProfiler& profiler) {
+            const auto& scope = profiler.recording_scope();
+            return scope ? std::make_unique<RecordedForward>(*scope) : nullptr;
+          },
+          NoGil())
+      .def("is_report_due", &ScriptProfiler::is_report_due)
+      .def("report", &ScriptProfiler::report, NoGil());
+}
+
 }  // namespace
 
 void bind_profile(py::module_& parent) {
   py::module_ module = parent.def_submodule("profile");
   using NoGil = py::call_guard<py::gil_scoped_release>;
-  using detail::Profiler;
   using Tensors = std::vector<at::Tensor>;
   bind_profile_results(module);
 
   py::class_<detail::Holdings>(module, "Holdings").def(py::init<Tensors, Tensors>());
-  py::class_<Profiler>(module, "Profiler")
-      .def(py::init())
-      .def("begin_measuring", &Profiler::begin_measuring, NoGil())
-      .def("end_measuring", &Profiler::end_measuring, NoGil())
-      .def("begin_recording", &Profiler::begin_recording, NoGil())
-      .def("end_recording", &Profiler::end_recording, NoGil())
-      .def("has_seen_backward", &Profiler::has_seen_backward)
-      .def("result", &Profiler::result, NoGil());
+  bind_script_profiler(module);
 
-  module.def("profile", detail::profile_step, NoGil());
+  module.def("summarize", detail::summarize);
+  module.def(
+      "profile",
+      [](const std::function<void()>& step, const std::function<void()>& trial, std::optional<c10::Device> device,
+         const std::function<detail::Holdings()>& holdings) {
+        return detail::profile_step(step, trial, device, holdings, {detail::Audience::Kind::kPython});
+      },
+      NoGil());
   module.def(
       "largest_batch",
       [](const detail::MakeStep& make_step, int64_t limit_bytes, std::optional<c10::Device> device,

@@ -11,7 +11,22 @@ from ._command.doctor import examine
 from ._command.forwards import around_forwards
 from ._command.script import run_script
 from ._command.script_profile import ScriptProfile
+from ._native import _C
 from ._scope import Scope
+
+_NO_OPTIONS = None, None, None, False, "raise", True
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _say_what_was_saved(scope: Scope) -> None:
+    stats = scope.stats(worst=True)
+    if stats.plain_saved_bytes > 0:
+        print(f"slimgrad: the largest step {_C.profile.summarize(stats)}.", file=sys.stderr)
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -23,14 +38,16 @@ def _make_parser() -> argparse.ArgumentParser:
         sizes = command.add_mutually_exclusive_group()
         sizes.add_argument("--budget", metavar="SIZE", help="the most that a step may hold, such as 2GiB, or min")
         sizes.add_argument("--limit", metavar="SIZE", help="the most that the process may hold in all, or auto")
-        command.add_argument("--offload", metavar="PLACE", help="cpu or a folder, for tensors that are dear to redo")
+        command.add_argument("--offload", metavar="PLACE", help="cpu or a folder, where tensors may wait")
         command.add_argument("--verify", action="store_true", help="check each recomputed value against a checksum")
         command.add_argument(
             "--on-overflow", choices=("raise", "warn"), default="raise", help="for a step that can't fit"
         )
+        command.add_argument("--inexact", action="store_true", help="allow tiles, which change the rounding")
         command.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="then the script's arguments")
         if name == "profile":
             command.add_argument("--html", type=Path, metavar="FILE", help="also write the profile as a page")
+            command.add_argument("--steps", type=_count, metavar="N", help="stop the script after N steps, and report")
     commands.add_parser("doctor", help="show the versions and the devices, and check exactness")
     return parser
 
@@ -49,21 +66,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     page = args.html.absolute() if args.command == "profile" and args.html else None
     if page and (page.is_dir() or not page.parent.is_dir()):
         parser.error(f"--html {args.html} is not a file in a folder that exists")
-    options = args.budget, args.limit, args.offload, args.verify, args.on_overflow
+    options = args.budget, args.limit, args.offload, args.verify, args.on_overflow, not args.inexact
     try:
-        scope = (
-            Scope(*options)
-            if args.command == "run" or any(option not in (None, False, "raise") for option in options)
-            else None
-        )
+        scope = Scope(*options) if args.command == "run" or options != _NO_OPTIONS else None
     except (ValueError, OSError, RuntimeError) as error:
         parser.error(str(error).removeprefix("slimgrad: "))
 
     with contextlib.ExitStack() as stack:
-        before = stack.enter_context(ScriptProfile(page)).before_forward if args.command == "profile" else None
+        profile = stack.enter_context(ScriptProfile(script, page, args.steps)) if args.command == "profile" else None
         if scope is not None:
+            if profile is None:
+                stack.callback(_say_what_was_saved, scope)
             stack.enter_context(passed_to_children(options))
-        stack.enter_context(around_forwards(scope, before))
+        stack.enter_context(around_forwards(scope, profile))
         run_script(script)
     return 0
 

@@ -1,6 +1,5 @@
 """Where a step's memory goes, what each budget would cost, and the largest batch that fits."""
 
-import contextlib
 from collections.abc import Callable, Iterable
 
 import torch
@@ -55,15 +54,12 @@ def profile(
     if model is not None:
         name_modules(model)
     models, optimizers = [] if model is None else [model], [] if optimizer is None else [optimizer]
-    calls = 0
 
-    def measured_then_tried() -> None:
-        nonlocal calls
-        calls += 1
-        with optimizers_put_back() if calls > 1 else contextlib.nullcontext():
+    def trial() -> None:
+        with optimizers_put_back():
             step()
 
-    return _C.profile.profile(measured_then_tried, _as_device(device), lambda: holdings_of(models, optimizers))
+    return _C.profile.profile(step, trial, _as_device(device), lambda: holdings_of(models, optimizers))
 
 
 def largest_batch(

@@ -1,5 +1,6 @@
 #include <c10/util/Exception.h>
 #include <slimgrad/bytes.h>
+#include <slimgrad/scope.h>
 
 #include <algorithm>
 #include <array>
@@ -18,9 +19,14 @@ std::string_view trim_spaces(std::string_view text) {
   return first == std::string_view::npos ? "" : text.substr(first, text.find_last_not_of(" \t\r\n") + 1 - first);
 }
 
+std::string in_lower_case(std::string_view text) {
+  std::string lower(text);
+  std::ranges::transform(lower, lower.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  return lower;
+}
+
 std::optional<long double> unit_bytes(std::string_view text) {
-  std::string unit(text);
-  std::ranges::transform(unit, unit.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  const std::string unit = in_lower_case(text);
   if (unit.empty() || unit == "b" || unit == "bytes") return 1;
   const size_t power = std::string_view("kmgt").find(unit[0]);
   const std::string rest = unit.substr(1);
@@ -44,6 +50,12 @@ std::optional<int64_t> try_parse_bytes(std::string_view text) {
 }  // namespace
 
 int64_t parse_bytes(std::string_view text) {
+  const std::string word = in_lower_case(trim_spaces(text));
+  if (word == "min") return kMinBudget;
+  return word == "auto" ? kAutoLimit : detail::parse_size(text);
+}
+
+int64_t detail::parse_size(std::string_view text) {
   const auto bytes = try_parse_bytes(trim_spaces(text));
   TORCH_CHECK_VALUE(bytes, "slimgrad: \"", text,
                     "\" is not a size. Give a positive whole number of bytes, or a number with a unit, such as "
@@ -52,6 +64,8 @@ int64_t parse_bytes(std::string_view text) {
 }
 
 std::string format_bytes(int64_t bytes) {
+  if (bytes == kMinBudget) return "min";
+  if (bytes == kAutoLimit) return "auto";
   constexpr std::array kUnits{"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   auto count = static_cast<double>(bytes);
   size_t unit = 0;

@@ -171,7 +171,7 @@ Markup forecast_chart(const Profile& profile) {
   chart.add(Markup::element("polyline", {{"class", "curve"}, {"points", curve}}));
   const auto now_bytes = static_cast<double>(profile.peak_bytes);
   chart.add_dot("gradients", now_bytes, profile.seconds, headline(profile));
-  chart.add_text("middle", now_bytes, profile.seconds, "now", 0, 20);
+  chart.add_text("middle", now_bytes, profile.seconds, profile.words.is_estimate ? "plain" : "now", 0, 20);
   return chart.svg("forecasts", "Predicted time over predicted peak");
 }
 

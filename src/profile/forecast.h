@@ -3,9 +3,7 @@
 
 #include <slimgrad/profile.h>
 
-#include <span>
-
-#include "scope/step_log.h"
+#include "profile/observed_step.h"
 
 namespace slimgrad::detail {
 
@@ -14,16 +12,38 @@ namespace slimgrad::detail {
 plan::Trace as_first_step(const FinishedStep& step);
 
 /// About the least budget that a new scope accepts and keeps, for a trace from `as_first_step`.
-int64_t least_accepted_budget(const plan::Trace& trace);
+int64_t least_accepted_budget(const plan::Trace& trace, const plan::Offload& offload = {});
 
-/// What the clock said of a training step.
-struct StepTimes {
-  double seconds;           ///< Of all but replays.
-  double forward_seconds;   ///< Of forward's operators.
-  bool replays_were_timed;  ///< On an accelerator, only their launches are.
+/// How long `step` would have taken if nobody had watched it.
+double unobserved_seconds(const ObservedStep& step);
+
+/// Likewise, and without its scopes.
+double plain_seconds(const ObservedStep& step);
+
+class Forecaster {
+ public:
+  /// `recorded` ran at the least budget, has trained, and outlives this. `timed` is a run of the same step.
+  Forecaster(const ObservedStep& recorded, const ObservedStep& timed);
+
+  [[nodiscard]] Profile::Forecast at(std::optional<int64_t> budget_bytes) const;
+  /// With no budget, then with falling budgets, then with kMinBudget.
+  [[nodiscard]] std::vector<Profile::Forecast> at_each_budget() const;
+
+  /// About the least budget that a new scope accepts: as it is, with room to offload to, and with `exact=False`.
+  [[nodiscard]] int64_t least_budget() const { return least_budget_; }
+  [[nodiscard]] int64_t least_budget_with_offload() const;
+  /// Empty unless it is much less than `least_budget`.
+  [[nodiscard]] std::optional<int64_t> least_budget_with_tiles() const;
+
+ private:
+  std::vector<const FinishedStep*> steps_;
+  c10::Device device_;
+  double plain_seconds_;
+  double seconds_per_modelled_second_;
+  int64_t least_budget_ = 0;
 };
 
-/// `steps` are its forwards and backwards, as a Recording saw them.
-std::vector<Profile::Forecast> forecast_budgets(std::span<const FinishedStep> steps, const StepTimes& times);
+/// `bytes`, rounded up to what `format_bytes` prints.
+int64_t as_printed(int64_t bytes);
 
 }  // namespace slimgrad::detail

@@ -2,6 +2,7 @@
 #include <cerrno>
 #include <fstream>
 #include <map>
+#include <sstream>
 
 #include "profile/charts.h"
 #include "profile/summary.h"
@@ -24,7 +25,9 @@ body { font: 14px/1.45 system-ui, sans-serif; color: #1f2933; background: #fff; 
 h1 { font-size: 22px; margin: 0 }
 h2 { font-size: 16px; margin: 18px 0 2px }
 p { margin: 6px 0 }
-#advice { background: #eef4fb; border-left: 4px solid #3b7dd8; padding: 8px 12px }
+#advice { background: #eef4fb; border-left: 4px solid #3b7dd8; padding: 8px 12px; white-space: pre-wrap;
+          overflow-wrap: anywhere }
+#advice code { font-weight: bold; user-select: all }
 .row { display: flex; flex-wrap: wrap; gap: 0 24px; align-items: flex-start }
 .row > :first-child { flex: 2 1 560px; min-width: 0 }
 .row > :last-child { flex: 1 1 330px; margin-top: 12px }
@@ -75,11 +78,23 @@ Markup side_by_side(const Markup& left, const Markup& right) {
   return Markup::element("div", {{"class", "row"}}, Markup::element("div", left) + right);
 }
 
+/// The lines to type are the indented ones.
+Markup advice_section(const Profile& profile) {
+  Markup text;
+  std::istringstream lines(profile.advice());
+  for (std::string line; std::getline(lines, line);) {
+    text += line.starts_with("  ") ? Markup("  ") + Markup::element("code", line.substr(2)) : Markup(line);
+    if (!lines.eof()) text += Markup("\n");
+  }
+  return Markup::element("p", {{"id", "advice"}}, text);
+}
+
 Markup timeline_section(const Profile& profile) {
   Markup keys = colour_key("activations", "activations and temporaries") + colour_key("gradients", "gradients");
   if (profile.optimizer_bytes > 0) keys += colour_key("state", "optimiser state");
   if (profile.weight_bytes > 0) keys += colour_key("weights", "weights");
-  return Markup::element("h2", "Live bytes over the step") +
+  return Markup::element("h2", profile.words.is_estimate ? "Live bytes over the step, at the least budget"
+                                                         : "Live bytes over the step") +
          side_by_side(timeline_chart(profile) + Markup::element("p", {{"class", "legend"}}, keys),
                       html_table("split", split_table(profile), "lrr"));
 }
@@ -146,7 +161,7 @@ Markup saved_section(const Profile& profile) {
 void Profile::save_html(const std::filesystem::path& path) const {
   using namespace detail;
   Markup body = Markup::element("h1", "slimgrad profile") + Markup::element("p", headline(*this)) +
-                Markup::element("p", {{"id", "advice"}}, advice()) + timeline_section(*this);
+                advice_section(*this) + timeline_section(*this);
   if (!forecasts.empty()) body += forecast_section(*this);
   if (!saved.empty()) body += saved_section(*this);
 

@@ -1,133 +1,145 @@
 #include "profile/profiler.h"
 
-#include "profile/forecast.h"
+#include "profile/module_names.h"
 #include "profile/optimizer_snapshot.h"
+#include "profile/recording.h"
+#include "profile/summary.h"
 #include "profile/trial_run.h"
 
 namespace slimgrad {
 namespace detail {
 namespace {
 
-/// Of the step that saved the most.
-std::vector<Profile::SavedTensor> saved_tensors_of(const std::vector<FinishedStep>& steps) {
-  if (steps.empty()) return {};
-  const auto largest =
-      std::ranges::max_element(steps, {}, [](const auto& step) { return step.report->stats.plain_saved_bytes; });
+/// Of the forward that saved the most.
+std::span<const Report::Row> saved_rows_of(const ObservedStep* step) {
+  if (step == nullptr || step->scoped.empty()) return {};
+  const auto saved_bytes = [](const FinishedStep& each) { return each.report->stats.plain_saved_bytes; };
+  return std::ranges::max_element(step->scoped, {}, saved_bytes)->report->rows;
+}
+
+/// A C++ model's names are found only in the trial run, so `named` lends them if it saved the same tensors.
+std::vector<Profile::SavedTensor> saved_tensors_of(std::span<const Report::Row> rows,
+                                                   std::span<const Report::Row> named) {
+  const bool are_alike = std::ranges::equal(rows, named, {}, &Report::Row::bytes, &Report::Row::bytes);
   std::vector<Profile::SavedTensor> saved;
-  saved.reserve(largest->report->rows.size());
-  for (const Report::Row& row : largest->report->rows) {
-    saved.push_back({row.place ? *row.place : "", std::string(row.made_by),
-                     c10::str(row.dtype, at::IntArrayRef(row.sizes)), row.bytes, std::string(name_of(row.treatment)),
-                     std::string(row.reason)});
+  saved.reserve(rows.size());
+  for (const Report::Row& row : rows) {
+    const ModulePath& place = !row.place && are_alike ? named[saved.size()].place : row.place;
+    saved.push_back({place ? *place : "", std::string(row.made_by), c10::str(row.dtype, at::IntArrayRef(row.sizes)),
+                     row.bytes, std::string(name_of(row.treatment)), std::string(row.reason)});
   }
   std::ranges::stable_sort(saved, std::greater(), &Profile::SavedTensor::bytes);
   return saved;
 }
 
+void set_seconds(Profile& profile, double seconds) {
+  const double scale = seconds / profile.timeline.back().seconds;
+  for (Profile::Moment& moment : profile.timeline) moment.seconds *= scale;
+  profile.seconds = profile.timeline.back().seconds;
+}
+
 }  // namespace
 
-void Profiler::begin_sampling(c10::ArrayRef<at::Tensor> weights) {
-  meter_ = Meter::start(device_);
-  sampler_.emplace(device_, *meter_, weights);
-}
-
-Timeline Profiler::end_sampling() {
-  Timeline timeline = sampler_.value().finish();
-  sampler_.reset();
-  meter_.reset();
-  return timeline;
-}
-
-void Profiler::begin_measuring(std::optional<c10::Device> device, const Holdings& holdings) {
-  device_ = device_to_watch(device, holdings.weights);
-  state_bytes_at_start_ = bytes_on(device_, holdings.optimizer_state);
-  begin_sampling(holdings.weights);
-}
-
-void Profiler::end_measuring(const Holdings& holdings) {
-  timeline_ = end_sampling();
-  measured_steps_ = log_.take();
-  weight_bytes_ = bytes_on(device_, holdings.weights);
-  state_bytes_ = bytes_on(device_, holdings.optimizer_state);
-  new_state_bytes_ = std::max<int64_t>(state_bytes_ - state_bytes_at_start_, 0);
-}
-
-void Profiler::begin_recording() {
-  begin_sampling({});
-  recording_.emplace();
-}
-
-void Profiler::end_recording() {
-  recording_.reset();
-  end_sampling();
-  recorded_steps_ = log_.take();
-}
-
 // Optimiser state that this step made is counted throughout, as the next step will have it.
-void Profiler::split_peak(Profile& profile) const {
-  profile.weight_bytes = weight_bytes_;
-  profile.optimizer_bytes = state_bytes_;
+Profile describe(const ObservedStep& step) {
+  Profile profile{.resident_bytes = step.timeline.resident_bytes,
+                  .has_scope = !step.scoped.empty(),
+                  .weight_bytes = step.weight_bytes,
+                  .optimizer_bytes = step.state_bytes};
   int64_t credit_bytes = 0;  // an accelerator's meter falls when something older is freed
-  for (const Sample& sample : timeline_.samples) {
+  for (const Sample& sample : step.timeline.samples) {
     credit_bytes = std::max(credit_bytes, -sample.start_bytes);
     const int64_t live_bytes = sample.peak_bytes + credit_bytes;
-    const int64_t state_bytes = sample.phase == Profile::Phase::kOptimizer ? new_state_bytes_ : 0;
+    const int64_t state_bytes = sample.phase == Profile::Phase::kOptimizer ? step.new_state_bytes : 0;
     const int64_t activation_bytes = std::max<int64_t>(live_bytes - sample.new_gradient_bytes - state_bytes, 0);
     const int64_t gradient_bytes = sample.old_gradient_bytes + sample.new_gradient_bytes;
     profile.timeline.push_back({sample.seconds, sample.phase, gradient_bytes, activation_bytes});
     profile.peak_bytes = std::max(profile.peak_bytes, live_bytes);
-    profile.seconds = sample.seconds;
     if (gradient_bytes + activation_bytes <= profile.gradient_bytes + profile.activation_bytes) continue;
     profile.gradient_bytes = gradient_bytes;
     profile.activation_bytes = activation_bytes;
     profile.peak_phase = sample.phase;
   }
-}
-
-Profile Profiler::result() const {
-  Profile profile;
-  split_peak(profile);
-  profile.resident_bytes = timeline_.resident_bytes;
-  profile.has_scope = !measured_steps_.empty();
-  profile.saved = saved_tensors_of(profile.has_scope ? measured_steps_ : recorded_steps_);
-
-  double seconds = profile.seconds;
-  for (const FinishedStep& step : measured_steps_) seconds -= step.report->stats.recompute_seconds;
-  std::vector<FinishedStep> trained = recorded_steps_;
-  std::erase_if(trained, [](const FinishedStep& step) { return step.trace.ops.empty(); });
-  profile.forecasts = forecast_budgets(trained, {seconds, timeline_.forward_seconds, device_.is_cpu()});
+  set_seconds(profile, unobserved_seconds(step));
   return profile;
 }
 
-Profile profile_step(const std::function<void()>& step, std::optional<c10::Device> device,
-                     const std::function<Holdings()>& holdings) {
-  Profiler profiler;
-  profiler.begin_measuring(device, holdings());
-  step();
-  profiler.end_measuring(holdings());
+Profile describe_as_plain(const ObservedStep& recorded) {
+  Profile profile = describe(recorded);
+  profile.has_scope = false;
+  profile.words.is_estimate = true;
+  set_seconds(profile, plain_seconds(recorded));
 
-  TrialRun trial(profiler.device());
-  for (const at::Tensor& leaf : profiler.trained_leaves()) trial.adopt(leaf);
-  for (const at::Tensor& weight : holdings().weights) {
-    if (weight.defined() && weight.is_leaf()) trial.remember_gradient(weight);  // the step may only clear it
+  const int64_t peak_bytes = recorded.plain_peak_bytes();
+  profile.peak_bytes = std::max(profile.peak_bytes, peak_bytes);
+  // Plain PyTorch peaks as backward begins, if activations matter at all.
+  const auto turn = std::ranges::find(profile.timeline, Profile::Phase::kBackward, &Profile::Moment::phase);
+  if (turn == profile.timeline.end()) return profile;
+  int64_t missing_bytes = 0;
+  for (const FinishedStep* step : recorded.trained()) {
+    missing_bytes = std::max(missing_bytes, step->report->stats.plain_saved_bytes - step->report->stats.kept_bytes);
   }
-  profiler.begin_recording();
-  trial.run(step);
-  profiler.end_recording();
-  return profiler.result();
+  const int64_t activation_bytes = std::min(peak_bytes, turn->activation_bytes + missing_bytes);
+  const int64_t gradient_bytes = turn->gradient_bytes;
+  if (gradient_bytes + activation_bytes > profile.gradient_bytes + profile.activation_bytes) {
+    profile.gradient_bytes = gradient_bytes;
+    profile.activation_bytes = activation_bytes;
+    profile.peak_phase = Profile::Phase::kBackward;
+  }
+  return profile;
+}
+
+void add_predictions(Profile& profile, const ObservedStep& timed, Evidence evidence, const Audience& audience) {
+  constexpr double kMostGrowth = 1.3;  // beyond this, the recorded step says too little about the profile's
+  const ObservedStep* const recorded = evidence.growth <= kMostGrowth ? evidence.recorded : nullptr;
+  profile.saved = saved_tensors_of(saved_rows_of(profile.has_scope ? &timed : recorded), saved_rows_of(recorded));
+  evidence.device = timed.device;
+  std::optional<Forecaster> forecaster;
+  if (recorded != nullptr && !recorded->trained().empty()) {
+    evidence.forecaster = &forecaster.emplace(*recorded, timed);
+    profile.forecasts = forecaster->at_each_budget();
+  }
+  profile.words.advice = advise(profile, evidence, audience);
+}
+
+Profile profile_step(const std::function<void()>& step, const std::function<void()>& trial,
+                     std::optional<c10::Device> device, const std::function<Holdings()>& holdings,
+                     const Audience& audience) {
+  const ObservedStep measured = [&] {
+    StepObserver observer(device, holdings());
+    step();
+    return observer.finish(holdings());
+  }();
+  const ObservedStep recorded = [&] {
+    TrialRun trial_run(measured.device);
+    for (const at::Tensor& leaf : measured.timeline.trained) trial_run.adopt(leaf);
+    for (const at::Tensor& weight : holdings().weights) {
+      if (weight.defined() && weight.is_leaf()) trial_run.remember_gradient(weight);  // the step may only clear it
+    }
+    StepObserver observer(measured.device, {});
+    {
+      const Recording recording;
+      trial_run.run(trial);
+    }
+    return observer.finish(holdings());
+  }();
+  Profile profile = describe(measured);
+  add_predictions(profile, measured, {.recorded = &recorded, .resting_limit_bytes = resting_limit_after(measured)},
+                  audience);
+  return profile;
 }
 
 }  // namespace detail
 
 Profile profile(const std::function<void()>& step, const ProfileOptions& options) {
   TORCH_CHECK_VALUE(step, "slimgrad::profile: the step is an empty function.");
-  bool is_measured = false;
-  std::optional<detail::OptimizerSnapshot> snapshot;
-  const auto measured_then_tried = [&] {
-    if (std::exchange(is_measured, true)) snapshot.emplace(options.optimizer);
+  const auto trial = [&] {
+    const detail::OptimizerSnapshot snapshot(options.optimizer);
+    std::optional<detail::ModuleNamer> namer;
+    if (options.model != nullptr) namer.emplace(*options.model);
     step();
   };
-  return detail::profile_step(measured_then_tried, options.device, [&] { return detail::holdings_of(options); });
+  return detail::profile_step(step, trial, options.device, [&] { return detail::holdings_of(options); }, {});
 }
 
 }  // namespace slimgrad

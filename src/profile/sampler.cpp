@@ -82,6 +82,7 @@ Timeline Sampler::finish() {
   guard_.reset();
   wait_for_device();
   take_sample();
+  timeline_.new_gradient_bytes = new_gradients_.live_bytes();
   // The system's own record isn't ours to reset, so it only tells us something when it rises.
   const Residence after = residence_on(device_);
   const int64_t record_bytes = after.record_bytes > residence_before_.record_bytes ? after.record_bytes : 0;

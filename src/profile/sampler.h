@@ -24,6 +24,7 @@ struct Timeline {
   std::vector<Sample> samples;
   double forward_seconds = 0;  ///< In operators.
   int64_t resident_bytes = 0;
+  int64_t new_gradient_bytes = 0;   ///< Of those that outlived the step.
   std::vector<at::Tensor> trained;  ///< The leaves that got a gradient and outlived the step.
 };
 

@@ -12,20 +12,6 @@ namespace detail {
 namespace {
 
 constexpr size_t kPrintedTotals = 5;
-// Below this share of the peak, activations aren't worth a budget.
-constexpr double kLeastActivationShare = 0.25;
-
-double share_of(int64_t part, int64_t whole) {
-  return static_cast<double>(part) / static_cast<double>(std::max<int64_t>(whole, 1));
-}
-
-std::string format_share(int64_t part, int64_t whole) {
-  return format_fixed(100 * share_of(part, whole), 0) + "%";
-}
-
-std::string time_ratio(const Profile& profile, const Profile::Forecast& forecast) {
-  return format_fixed(forecast.seconds / profile.seconds, 2) + "x";
-}
 
 Profile::Totals totals_by(const Profile& profile, std::string Profile::SavedTensor::* key) {
   std::map<std::string, int64_t> sums;
@@ -52,6 +38,18 @@ std::string format_fixed(double number, int decimals) {
   return fmt::format("{:.{}f}", number, decimals);
 }
 
+double share_of(int64_t part, int64_t whole) {
+  return static_cast<double>(part) / static_cast<double>(std::max<int64_t>(whole, 1));
+}
+
+std::string format_share(int64_t part, int64_t whole) {
+  return format_fixed(100 * share_of(part, whole), 0) + "%";
+}
+
+std::string time_ratio(const Profile& profile, const Profile::Forecast& forecast) {
+  return format_fixed(forecast.seconds / profile.seconds, 2) + "x";
+}
+
 std::string format_seconds(double seconds) {
   const double count = seconds < 1 ? 1000 * seconds : seconds;
   return format_fixed(count, count >= 100 ? 0 : count >= 10 ? 1 : 2) + (seconds < 1 ? " ms" : " s");
@@ -72,9 +70,18 @@ int64_t total_bytes(const Profile& profile) {
 }
 
 std::string headline(const Profile& profile) {
-  return c10::str("The step took ", format_seconds(profile.seconds), profile.has_scope ? " with" : " without",
-                  " slimgrad, and peaked ", format_bytes(profile.peak_bytes), " above its start. The process held ",
-                  format_bytes(profile.resident_bytes), ".");
+  const ProfileWords& words = profile.words;
+  const std::string subject = words.preface + words.subject;
+  const std::string seconds = format_seconds(profile.seconds);
+  if (words.is_estimate) {
+    return fmt::format(
+        "{} was run at the least budget, to predict from. Without slimgrad it would take about {}, and peak about {} "
+        "above its start.",
+        subject, seconds, format_bytes(profile.peak_bytes));
+  }
+  return fmt::format("{} took {} {} slimgrad, and peaked {} above its start. The process held {}.", subject, seconds,
+                     profile.has_scope ? "with" : "without", format_bytes(profile.peak_bytes),
+                     format_bytes(profile.resident_bytes));
 }
 
 TextTable split_table(const Profile& profile) {
@@ -91,12 +98,11 @@ TextTable split_table(const Profile& profile) {
 }
 
 TextTable forecast_table(const Profile& profile) {
-  TextTable table{{"budget", "predicted peak", "time", "against now"}};
+  TextTable table{{"budget", "predicted peak", "time", profile.words.is_estimate ? "against plain" : "against now"}};
   for (const Profile::Forecast& forecast : profile.forecasts) {
     const auto budget = forecast.budget_bytes;
-    table.push_back({!budget ? "none" : (budget == kMinBudget ? "min" : format_bytes(*budget)),
-                     format_bytes(forecast.peak_bytes), format_seconds(forecast.seconds),
-                     time_ratio(profile, forecast)});
+    table.push_back({budget ? format_bytes(*budget) : "none", format_bytes(forecast.peak_bytes),
+                     format_seconds(forecast.seconds), time_ratio(profile, forecast)});
   }
   return table;
 }
@@ -109,27 +115,6 @@ Profile::Totals Profile::saved_by_module() const {
 
 Profile::Totals Profile::saved_by_operator() const {
   return detail::totals_by(*this, &SavedTensor::made_by);
-}
-
-std::string Profile::advice() const {
-  using namespace detail;
-  const int64_t total = total_bytes(*this);
-  if (std::ranges::find(timeline, Phase::kBackward, &Moment::phase) == timeline.end()) {
-    return "The step ran no backward, so there is nothing to predict.";
-  }
-  if (peak_phase == Phase::kOptimizer) {
-    return "Activations aren't the problem: the peak lies after backward, in the optimiser step, where no budget can "
-           "lower it. An optimiser with less state or fewer temporaries can.";
-  }
-  if (share_of(activation_bytes, total) < kLeastActivationShare) {
-    return "Activations aren't the problem: " + format_share(total - activation_bytes, total) +
-           " of the peak is weights, gradients and optimiser state, which no budget can shrink. Try fewer trained "
-           "weights, a smaller data type or an optimiser with less state.";
-  }
-  const std::string share = "Activations are " + format_share(activation_bytes, total) + " of the peak. ";
-  if (forecasts.empty()) return share + "No scope saw them being saved, so there is nothing to predict.";
-  return share + "The least that forward and backward can do with is " + format_bytes(forecasts.back().peak_bytes) +
-         ", at " + time_ratio(*this, forecasts.back()) + " the time.";
 }
 
 std::ostream& operator<<(std::ostream& out, const Profile& profile) {

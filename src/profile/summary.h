@@ -11,6 +11,11 @@ namespace slimgrad::detail {
 std::string format_fixed(double number, int decimals);
 std::string format_seconds(double seconds);
 
+double share_of(int64_t part, int64_t whole);
+std::string format_share(int64_t part, int64_t whole);
+/// Such as "1.25x".
+std::string time_ratio(const Profile& profile, const Profile::Forecast& forecast);
+
 std::string_view name_of(Profile::Phase phase);
 
 /// A module's name on one line. Code in no module has a name too.

@@ -2,9 +2,13 @@
 
 #include <array>
 #include <iomanip>
+#include <map>
+#include <numeric>
+#include <set>
 #include <sstream>
 
 #include "scope/table.h"
+#include "torch/fmt.h"
 
 namespace slimgrad {
 namespace detail {
@@ -40,7 +44,79 @@ std::pair<Treatment, std::string_view> treatment_of(const Tape& tape, const Save
   return {Treatment::kKept, reason_for_keeping(tape, save)};
 }
 
+constexpr size_t kMostSummedModules = 24;
+
+/// By Treatment.
+using TreatedBytes = std::array<int64_t, 5>;
+
+int64_t sum_of(const TreatedBytes& treated) {
+  return std::reduce(treated.begin(), treated.end());
+}
+
+/// "3 MiB recomputed, 1 MiB kept"
+std::string list_treatments(const TreatedBytes& treated) {
+  std::string text;
+  for (size_t i = 0; i < treated.size(); ++i) {
+    if (treated[i] == 0) continue;
+    text += c10::str(text.empty() ? "" : ", ", format_bytes(treated[i]), " ", name_of(static_cast<Treatment>(i)));
+  }
+  return text;
+}
+
+/// "layers.*.mlp" for "layers.3.mlp". A number at the end names a layer of a Sequential and not a block, and stays.
+std::string without_block_number(std::string module) {
+  for (size_t start = 0, dot = 0; (dot = module.find('.', start)) != std::string::npos; start = dot + 1) {
+    if (dot > start && module.find_first_not_of("0123456789", start) == dot)
+      return module.replace(start, dot - start, "*");
+  }
+  return module;
+}
+
+/// Empty where the list of tensors is short, and has each module only once anyway.
+TextTable sum_by_module(std::span<const Report::Row> rows) {
+  std::set<std::string_view> modules;
+  size_t named_rows = 0;
+  for (const Report::Row& row : rows) {
+    if (!row.place) continue;
+    modules.insert(*row.place);
+    ++named_rows;
+  }
+  const bool joins_blocks = modules.size() > kMostSummedModules;
+  if (named_rows == modules.size() && !joins_blocks) return {};
+
+  std::map<std::string, TreatedBytes> by_module;
+  for (const Report::Row& row : rows) {
+    const std::string module = row.place && !row.place->empty() ? *row.place : "(no module)";
+    by_module[joins_blocks ? without_block_number(module) : module][static_cast<size_t>(row.treatment)] += row.bytes;
+  }
+  std::vector<std::pair<std::string, TreatedBytes>> sums(by_module.begin(), by_module.end());
+  std::ranges::stable_sort(sums, std::greater(), [](const auto& sum) { return sum_of(sum.second); });
+  if (sums.size() > kMostSummedModules) {
+    auto& [name, rest] = sums[kMostSummedModules - 1];
+    for (const auto& [module, treated] : std::span(sums).subspan(kMostSummedModules)) {
+      std::ranges::transform(rest, treated, rest.begin(), std::plus());
+    }
+    name = fmt::format("({} others)", sums.size() - kMostSummedModules + 1);
+    sums.resize(kMostSummedModules);
+  }
+  TextTable lines{{"module", "saved", "what was done"}};
+  for (const auto& [module, treated] : sums) {
+    lines.push_back({module, format_bytes(sum_of(treated)), list_treatments(treated)});
+  }
+  return lines;
+}
+
 }  // namespace
+
+std::string summarize(const ScopeStats& stats) {
+  const TreatedBytes freed{stats.dropped_bytes, stats.packed_bytes, stats.recomputed_bytes, stats.offloaded_bytes};
+  return fmt::format("peaked at {}{}, and did without {} of the {} that plain PyTorch saves for backward{}{}",
+                     format_bytes(stats.peak_bytes),
+                     stats.over_budget_bytes > 0 ? ", " + format_bytes(stats.over_budget_bytes) + " too high" : "",
+                     format_bytes(sum_of(freed)), format_bytes(stats.plain_saved_bytes),
+                     sum_of(freed) > 0 ? " (" + list_treatments(freed) + ")" : "",
+                     stats.tiled_bytes > 0 ? ", with " + format_bytes(stats.tiled_bytes) + " in tiles" : "");
+}
 
 Report make_report(const Tape& tape, std::span<const ModulePath> places, int64_t peak_bytes) {
   Report report;
@@ -107,7 +183,8 @@ std::string Report::explain() const {
     lines.push_back({name_in_module(row.made_by, row.place), c10::str(row.dtype, at::IntArrayRef(row.sizes)),
                      format_bytes(row.bytes), std::string(name_of(row.treatment)), std::string(row.reason)});
   }
-  return format_table(lines, "llrll");
+  const TextTable sums = sum_by_module(rows);
+  return (sums.empty() ? "" : format_table(sums, "lrl") + "\n\n") + format_table(lines, "llrll");
 }
 
 }  // namespace detail

@@ -28,6 +28,7 @@ struct Report {
   ScopeStats stats;
   std::vector<Row> rows;
 
+  /// The rows summed by module, and then each row.
   [[nodiscard]] std::string explain() const;
 
   /// For steps on two devices: the tensors of both, and the higher peak.
@@ -36,6 +37,9 @@ struct Report {
 
 /// "dropped", "packed" and so on.
 std::string_view name_of(Report::Treatment treatment);
+
+/// The peak and what was saved, as the end of a sentence about a step.
+std::string summarize(const ScopeStats& stats);
 
 /// `places` has an entry for each operator.
 Report make_report(const Tape& tape, std::span<const ModulePath> places, int64_t peak_bytes);

@@ -21,7 +21,7 @@ _inherited = contextlib.ExitStack()
 
 @contextlib.contextmanager
 def passed_to_children(options: Sequence[object]) -> Iterator[None]:
-    """`options` are the arguments of a `Scope`."""
+    """`options` are the arguments of a `Scope`, in order."""
     _inherited.close()  # this command's options replace those of a command around it
     budget, limit, offload, *rest = options
     if (place := _to_place(offload)) and place != b"cpu":
@@ -45,4 +45,4 @@ def passed_to_children(options: Sequence[object]) -> Iterator[None]:
 def join_parents_run() -> None:
     """Call it once slimgrad has been imported."""
     if _OPTIONS in os.environ and os.environ.get(_PREFIX) == sys.prefix:
-        _inherited.enter_context(around_forwards(Scope(*json.loads(os.environ[_OPTIONS])), None, is_quiet=True))
+        _inherited.enter_context(around_forwards(Scope(*json.loads(os.environ[_OPTIONS])), is_quiet=True))

@@ -62,6 +62,7 @@ def examine() -> bool:
         print(f"{name!s:<18}{finding}", flush=True)
 
     show("slimgrad", f"{_version()}, in {Path(__file__).parents[1]}")
+    show("extension", str(Path(_C.__file__).parent))
     show("torch", f"{torch.__version__}; slimgrad was built for {_C.torch_version}")
     show("Python", platform.python_version())
     show("SIMD", _C.profile.simd_level())

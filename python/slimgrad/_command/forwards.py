@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -13,6 +13,13 @@ from torch.utils._pytree import tree_leaves
 
 from .._names import modules_under
 from .._scope import Scope
+
+
+class Watcher(Protocol):
+    def before_forward(self, model: nn.Module, inputs: object) -> contextlib.AbstractContextManager[object] | None:
+        """Returns a scope that the call must run in, if there is one."""
+
+    def after_failed_forward(self, error: Exception) -> None: ...
 
 
 def _builds_graph(module: nn.Module, arguments: object) -> bool:
@@ -31,10 +38,8 @@ def _evaluates(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def around_forwards(
-    scope: Scope | None, before: Callable[[nn.Module], None] | None, is_quiet: bool = False
-) -> Iterator[None]:
-    """Calls `before(model)` ahead of each such call, and runs the call in `scope`. Says so if there was none.
+def around_forwards(scope: Scope | None, watcher: Watcher | None = None, is_quiet: bool = False) -> Iterator[None]:
+    """Runs each such call in `scope`, or in what `watcher` puts in its place. Says so if there was none.
 
     A scope with a limit is also entered for calls that don't train, in evaluation.
     """
@@ -46,16 +51,19 @@ def around_forwards(
         nonlocal has_found_model
         if torch.compiler.is_compiling() or vars(thread).get("inside"):
             return plain_call(module, *args, **kwargs)
-        if _builds_graph(module, (args, kwargs)):
-            has_found_model = True
-            if before is not None:
-                before(module)
-        elif scope is None or not scope._has_limit or not _evaluates(module):
+        trains = _builds_graph(module, (args, kwargs))
+        if not trains and (scope is None or not scope._has_limit or not _evaluates(module)):
             return plain_call(module, *args, **kwargs)
+        has_found_model |= trains
+        watchers_scope = watcher.before_forward(module, (args, kwargs)) if watcher and trains else None
         try:
             thread.inside = True
-            with scope or contextlib.nullcontext():
+            with watchers_scope or scope or contextlib.nullcontext():
                 return plain_call(module, *args, **kwargs)
+        except Exception as error:
+            if watcher and trains:
+                watcher.after_failed_forward(error)
+            raise
         finally:
             thread.inside = False
 

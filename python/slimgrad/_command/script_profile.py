@@ -1,110 +1,140 @@
-"""A profile of the first steps of a script."""
+"""Tells the library's profiler where a script's steps begin and end, and prints its reports."""
 
 import os
+import shlex
 import sys
 import threading
+import weakref
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import torch
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._pytree import tree_leaves
 
+from .._compiling import runs_eagerly
 from .._native import _C
 from .._profile import holdings_of
 from .._trial_run import instances_of
 
-# The first step is slow and makes the optimiser's state, so the third is measured in its place if there is one.
-_RECORDED_STEP = 2
-_LAST_STEP = 3
+_Ending = _C.profile.Ending
+# Searching the heap for optimisers is slow. One that is made after these steps is found by its first update.
+_STEPS_WITH_SEARCH = 3
+
+
+def _elements_in(inputs: object) -> int:
+    """transformers' `BatchEncoding` is a mapping that PyTorch's trees don't open."""
+    return sum(
+        leaf.numel() if isinstance(leaf, torch.Tensor) else _elements_in(list(leaf.values()))
+        for leaf in tree_leaves(inputs)
+        if isinstance(leaf, torch.Tensor | Mapping)
+    )
+
+
+def _ending_by(error: BaseException) -> "_C.profile.Ending":
+    is_refused_on_cpu = isinstance(error, RuntimeError) and any(
+        words in str(error) for words in ("can't allocate memory", "std::bad_alloc")
+    )
+    is_out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError) or is_refused_on_cpu
+    return _Ending.OUT_OF_MEMORY if is_out_of_memory else _Ending.INTERRUPTED
+
+
+class _RecordingScope(_C.Block):
+    """Not a `Scope`, under whose budget `torch.compile` would cut its graphs and so change the script's results."""
+
+    def __init__(self, profiler: "_C.profile.ScriptProfiler") -> None:
+        self._profiler = profiler
+
+    @runs_eagerly
+    def _open(self) -> "_C.profile.RecordedForward | None":
+        return self._profiler.record_forward()
 
 
 class ScriptProfile:
-    """Reports after the main thread's third step, or when it is left.
+    """Watches the steps of the thread that makes it. With `last_step`, it reports after that step and ends the script.
 
     A step begins with a forward, and ends once every optimiser has stepped or one has stepped twice. If there is no
-    optimiser, it ends with the first forward after a backward.
+    optimiser, or only LBFGS, which runs many in one update, it ends with the first forward after a backward.
     """
 
-    def __init__(self, page: Path | None) -> None:
-        self._page = page
-        self._profiler: _C.profile.Profiler | None = _C.profile.Profiler()
+    def __init__(self, script: Sequence[str], page: Path | None, last_step: int | None) -> None:
+        self._page, self._last_step = page, last_step
+        self._profiler = _C.profile.ScriptProfiler(shlex.join(script).encode(errors="replace").decode())
         self._owner = os.getpid(), threading.get_ident()
-        self._steps = 0
-        self._is_in_step = False
-        self._models: list[nn.Module] = []
-        self._optimizers: list[Optimizer] = []
-        self._stepped: set[Optimizer] = set()
+        self._has_stopped = False
+        # A script may train one model after another, and delete each.
+        self._models: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def __enter__(self) -> "ScriptProfile":
         self._hook = register_optimizer_step_post_hook(lambda optimizer, *_: self._after_update(optimizer))
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         self._hook.remove()
-        profiler = self._active_profiler()
-        if profiler is not None and self._is_in_step and (self._steps == 1 or profiler.has_seen_backward()):
-            self._end_step(profiler)
-        if self._steps > 0:
-            self._report()
-        self._profiler = None
-
-    def before_forward(self, model: nn.Module) -> None:
-        profiler = self._active_profiler()
-        if profiler is not None and not self._optimizers and profiler.has_seen_backward():
-            self._end_step(profiler)
-        if profiler is None or self._profiler is None:
+        if not self._is_owner() or self._has_stopped:
             return
-        if not any(model is known for known in self._models):
-            self._models.append(model)
-        if not self._is_in_step:
-            self._begin_step(profiler)
+        if self._profiler.is_in_step():
+            ending = _Ending.WHOLE if error is None or isinstance(error, SystemExit) else _ending_by(error)
+            self._profiler.end_step(self._holdings(), ending)
+        self._report(is_last=True)
 
-    def _active_profiler(self) -> "_C.profile.Profiler | None":
-        return self._profiler if self._owner == (os.getpid(), threading.get_ident()) else None
+    def before_forward(self, model: nn.Module, inputs: object) -> _RecordingScope | None:
+        if not self._is_owner():
+            return None
+        if self._profiler.has_seen_backward() and all(isinstance(each, LBFGS) for each in self._optimizers):
+            self._end_step(_Ending.WHOLE)
+        if self._has_stopped:  # the script has caught the first attempt
+            sys.exit()
+        self._models[id(model)] = model
+        if not self._profiler.is_in_step():
+            if self._profiler.step_count() < _STEPS_WITH_SEARCH:
+                # A wrapper, such as Accelerate's, has no parameters of its own, and leaves the step to the one inside.
+                self._optimizers.update(each for each in instances_of(Optimizer) if "param_groups" in vars(each))
+            self._stepped.clear()
+            self._profiler.begin_step(_elements_in(inputs), self._holdings())
+        return _RecordingScope(self._profiler) if self._profiler.is_recording() else None
+
+    def after_failed_forward(self, error: Exception) -> None:
+        """The script may catch the error and go on, as a batch-size finder does."""
+        if self._is_owner() and self._profiler.is_in_step():
+            self._profiler.end_step(self._holdings(), _ending_by(error))
+
+    def _is_owner(self) -> bool:
+        return self._owner == (os.getpid(), threading.get_ident())
+
+    def _holdings(self) -> "_C.profile.Holdings":
+        return holdings_of(self._models.values(), self._optimizers)
 
     def _after_update(self, optimizer: Optimizer) -> None:
-        profiler = self._active_profiler()
-        if profiler is None or not profiler.has_seen_backward():
+        if not self._is_owner() or not self._profiler.has_seen_backward():
             return
-        if optimizer not in self._optimizers:  # made since the step began
-            self._optimizers.append(optimizer)
         is_again = optimizer in self._stepped
+        self._optimizers.add(optimizer)
         self._stepped.add(optimizer)
         if is_again or len(self._stepped) == len(self._optimizers):
-            self._end_step(profiler)
+            self._optimizers &= self._stepped  # one that is idle would join every two steps into one
+            self._end_step(_Ending.WHOLE)
 
-    def _begin_step(self, profiler: "_C.profile.Profiler") -> None:
-        self._steps += 1
-        self._is_in_step = True
-        # A wrapper, such as Accelerate's, has no parameters of its own, and leaves the step to the one inside.
-        self._optimizers = [optimizer for optimizer in instances_of(Optimizer) if "param_groups" in vars(optimizer)]
-        self._stepped.clear()
-        if self._steps == _RECORDED_STEP:
-            profiler.begin_recording()
-        else:
-            profiler.begin_measuring(None, holdings_of(self._models, self._optimizers))
+    def _end_step(self, ending: "_C.profile.Ending") -> None:
+        self._profiler.end_step(self._holdings(), ending)
+        if self._last_step is None:
+            self._report(is_last=False)
+        elif self._profiler.step_count() >= self._last_step:
+            self._report(is_last=True)
+            self._has_stopped = True
+            sys.exit()
 
-    def _end_step(self, profiler: "_C.profile.Profiler") -> None:
-        self._is_in_step = False
-        if self._steps == _RECORDED_STEP:
-            profiler.end_recording()
-        else:
-            profiler.end_measuring(holdings_of(self._models, self._optimizers))
-        if self._steps == _LAST_STEP:
-            self._report()
-
-    def _report(self) -> None:
-        profiler = self._active_profiler()
-        if profiler is None:
+    def _report(self, is_last: bool) -> None:
+        if not self._profiler.is_report_due(is_last):
             return
-        self._profiler = None
-        self._models, self._optimizers, self._stepped = [], [], set()
-        profile = profiler.result()
-        print(f"slimgrad: {profile}", file=sys.stderr)
-        if self._steps < _RECORDED_STEP:
-            print("slimgrad: predictions take a second step, and the script ran only one.", file=sys.stderr)
+        profile = self._profiler.report()
         if self._page is not None:
             try:
                 profile.save_html(self._page)
             except OSError as error:  # no reason to stop the training
                 print(f"slimgrad: the page was not written: {error}", file=sys.stderr)
+        print(f"slimgrad: {profile}", file=sys.stderr)
