@@ -35,7 +35,7 @@ else
 ON_GPU = CMAKE_FLAGS="$(CMAKE_FLAGS)" tools/on_gpu.sh $(GPU) "$(PYTHON)" build/gpu $(JOBS)
 endif
 
-.PHONY: demo build wheels test test-full test-cpp test-python test-accelerator test-install test-gpu test-asan test-tsan
+.PHONY: demo build wheels test test-full test-cpp test-python test-accelerator test-oldest test-gpu test-asan test-tsan
 .PHONY: bench lint format clean
 
 demo: $(BUILD)/build.ninja
@@ -66,9 +66,9 @@ test-python: build .venv/dev.stamp
 test-accelerator: build .venv/dev.stamp
 	$(PYTEST) -n $(TEST_JOBS) --dist loadfile tests/accelerator
 
-# A plain `pip install`, and the first import, which compiles the extension.
-test-install: build .venv/dev.stamp
-	$(PYTEST) --full tests/python/test_install.py -k git_url
+# A plain `pip install` and the first import, which compiles the extension, beside the oldest PyTorch.
+test-oldest: .venv/dev.stamp
+	tools/test_oldest_torch.sh $(BIN)/python 2.11.0
 
 test-gpu:
 	@$(ON_GPU) -m pytest -q -rs $(PYTEST_FLAGS) tests/python/kernels/test_cuda_kernels.py tests/accelerator
@@ -93,6 +93,7 @@ bench: build .venv/dev.stamp
 	python benchmarks/offload.py
 	python benchmarks/overhead.py
 	python benchmarks/scaling.py
+	python benchmarks/forecasts.py
 	python benchmarks/skip_init.py
 else
 bench:

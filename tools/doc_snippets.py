@@ -28,11 +28,12 @@ TEST(Docs, {name}) {{
 
 
 def snippets(language: str) -> dict[str, str]:
-    """By names such as "budgets_2"."""
+    """By names such as "budgets_2", or by the name in a comment such as <!-- snippet: name --> on the line before."""
+    block = re.compile(rf"^(?:<!-- snippet: (\w+) -->\n)?```{language}\n(.*?)^```", re.M | re.S)
     return {
-        f"{page.stem}_{number}": code
-        for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-        for number, code in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S), 1)
+        name or f"{page.stem}_{number}": code
+        for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+        for number, (name, code) in enumerate(block.findall(page.read_text()), 1)
     }
 
 

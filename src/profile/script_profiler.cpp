@@ -115,9 +115,10 @@ Profile ScriptProfiler::report() {
         fmt::format("Step {} was cut short {}, {} above its start. ", cut_short->partial.number,
                     ran_out ? "when it ran out of memory" : "by an exception", format_bytes(peak_bytes));
   }
-  profile.words.subject = shows_partial      ? "The part that ran"
-                          : step_count_ == 1 ? "The script ran only one step, which"
-                                             : fmt::format("Step {}, the largest of {},", shown.number, step_count_);
+  profile.words.subject =
+      shows_partial      ? "The part that ran"
+      : step_count_ == 1 ? "The script ran only one step, which"
+                         : fmt::format("Step {}, the largest {},", shown.number, cut_short ? "whole one" : "so far");
   add_predictions(profile, shown.step, evidence, audience_);
   return profile;
 }

@@ -17,7 +17,8 @@ endif()
 file(GLOB_RECURSE tests CONFIGURE_DEPENDS *.cpp)
 list(REMOVE_ITEM tests ${plan_tests})
 find_package(Python REQUIRED COMPONENTS Interpreter)
-file(GLOB pages CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/README.md" "${PROJECT_SOURCE_DIR}/docs/*.md")
+file(GLOB pages CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/README.md" "${PROJECT_SOURCE_DIR}/docs/*.md"
+                                  "${PROJECT_SOURCE_DIR}/docs/dev/*.md")
 add_custom_command(OUTPUT docs_test.cpp
   COMMAND Python::Interpreter "${PROJECT_SOURCE_DIR}/tools/doc_snippets.py" docs_test.cpp
   DEPENDS ${pages} "${PROJECT_SOURCE_DIR}/tools/doc_snippets.py")

@@ -1,6 +1,7 @@
 """Each way to install slimgrad, followed by the main job in a project outside the source tree."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -40,10 +41,14 @@ def prefix(tmp_path_factory):
 
 
 @pytest.fixture
-def repository(full, tmp_path):
-    """A git repository of the source tree as it is now, committed or not."""
+def whole_build(full):
     if not full:
         pytest.skip("builds the whole library again; run `make test-full`")
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """A git repository of the source tree as it is now, committed or not."""
     folder = tmp_path / "repository"
     for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0"):
         if (ROOT / name).is_file():
@@ -95,29 +100,38 @@ def test_find_package_refuses_another_libtorch(prefix, project, tmp_path, minor,
     assert problem in run("cmake", "-S", project, "-B", project / "build", *options, fails=True)
 
 
-def test_fetch_content(repository, project):
+def test_fetch_content(whole_build, repository, project):
     options = [f"-DFETCH_FROM={repository.as_uri()}", f"-DPython_EXECUTABLE={sys.executable}"]
     assert build_and_run(project, *options) == ALL_IS_WELL
 
 
-def test_pip_installs_from_a_git_url(repository, python, project):
+def test_libraries_come_from_beside_the_headers(prefix, project, tmp_path):
+    (tmp_path / "other/lib").mkdir(parents=True)
+    for name in "torch", "torch_cpu", "c10":
+        (tmp_path / f"other/lib/lib{name}.so").touch()
+    run("cmake", "-S", project, "-B", project / "build", f"-DCMAKE_PREFIX_PATH={tmp_path / 'other'};{prefix}")
+    found = [line for line in (project / "build/CMakeCache.txt").read_text().splitlines() if "_LIBRARY:FILE" in line]
+    assert len(found) == 3 and not any(f"{tmp_path}/other" in line for line in found)
+
+
+def test_pip_installs_from_a_git_url(whole_build, repository, python, project, tmp_path):
     pip(python, "install", f"git+{repository.as_uri()}")
     shutil.rmtree(repository)
-    assert run(python, "main.py", cwd=project) == ALL_IS_WELL
+    assert run("env", f"SLIMGRAD_CACHE_DIR={tmp_path / 'cache'}", python, "main.py", cwd=project) == ALL_IS_WELL
 
 
-def test_pip_installs_a_wheel_that_was_built_from_the_sdist(repository, python, project, tmp_path):
+def test_a_wheel_from_the_sdist_has_every_source_and_leaves_pytorch_alone(repository, python, tmp_path):
     dist = tmp_path / "dist"
+    sources = [
+        path.relative_to(repository) for folder in ("src", "include") for path in (repository / folder).rglob("*.*")
+    ]
+    (repository / "python/slimgrad/_C.left-by-make.so").touch()
     run(python, "-c", f"from scikit_build_core.build import build_sdist; build_sdist({str(dist)!r})", cwd=repository)
     shutil.rmtree(repository)
     pip(python, "wheel", "--no-deps", "--wheel-dir", dist, *dist.glob("*.tar.gz"))
-    (wheel,) = dist.glob("*.whl")
-    names = zipfile.ZipFile(wheel).namelist()
-    assert {"slimgrad/libslimgrad.so", "slimgrad/py.typed", "slimgrad/_C/scope.pyi"} <= set(names)
-    assert all(name.startswith(("slimgrad/", "slimgrad-")) for name in names)
-
-    pip(python, "install", wheel)
-    assert run(python, "main.py", cwd=project) == ALL_IS_WELL
-    assert "doctor" in run(python.with_name("slimgrad"), "--help", cwd=project)
-    another_torch = "import torch; torch.__version__ = '2.99.0'; import slimgrad"
-    assert "but this is 2.99.0. Rebuild it: pip install" in run(python, "-c", another_torch, fails=True)
+    (wheel,) = map(zipfile.ZipFile, dist.glob("*-py3-none-any.whl"))
+    names = set(wheel.namelist())
+    assert {"slimgrad/py.typed", "slimgrad/_C/scope.pyi", *(f"slimgrad/_sources/{path}" for path in sources)} <= names
+    assert all(name.startswith(("slimgrad/", "slimgrad-")) and not name.endswith(".so") for name in names)
+    metadata = wheel.read(next(name for name in names if name.endswith("/METADATA"))).decode()
+    assert re.findall(r"^Requires-Dist: (\w+)", metadata, re.M) == ["cmake", "ninja"]

@@ -92,6 +92,37 @@ TEST(Profile, PredictsPeaksWithinFivePercent) {
   }
 }
 
+TEST(Profile, TakesModuleNamesFromTheModel) {
+  using namespace torch::nn;
+  Sequential net({{"up", Linear(32, 128)}, {"tanh", Tanh()}, {"down", Linear(128, 64)}, {"sigmoid", Sigmoid()}});
+  const at::Tensor batch = torch::randn({256, 32});
+  const Scope scope;
+  const auto forward = [&] { return net->forward(batch).sum(); };
+  const Profile::Totals expected{{"up", 128_KiB}, {"down", 64_KiB}};
+  EXPECT_EQ(profile([&] { forward().backward(); }, {.model = net.get()}).saved_by_module(), expected);
+  EXPECT_EQ(profile([&] { scope.run(forward).backward(); }, {.model = net.get()}).saved_by_module(), expected);
+}
+
+TEST(Profile, EndsWithOptionsThatWork) {
+  ProfiledNet net;
+  const Profile report = profile([&] { net.loss(16).backward(); });
+  const std::string advice = report.advice();
+  const std::string start = "slimgrad::Scope scope({.budget_bytes = slimgrad::parse_bytes(\"";
+  ASSERT_NE(advice.find(start), std::string::npos) << advice;
+  const std::string rest = advice.substr(advice.find(start) + start.size());
+  const Scope scope({.budget_bytes = parse_bytes(rest.substr(0, rest.find('"')))});
+  scope.run([&] { return net.loss(16); }).backward();
+  EXPECT_LT(scope.stats().peak_bytes, report.peak_bytes);
+  EXPECT_EQ(scope.stats().over_budget_bytes, 0);
+}
+
+TEST(Profile, TheWordsInItsTableCanBeParsed) {
+  EXPECT_EQ(parse_bytes(format_bytes(kMinBudget)), kMinBudget);
+  EXPECT_EQ(parse_bytes(" Auto\n"), kAutoLimit);
+  EXPECT_THROW(detail::parse_size("min"), c10::ValueError);
+  EXPECT_THROW(Scope({.limit_bytes = parse_bytes("min")}), c10::ValueError);
+}
+
 TEST(Profile, EscapesTextAndAttributes) {
   using detail::Markup;
   EXPECT_EQ(Markup::element("p", {{"title", "\"'"}}, "<b>&").source(), "<p title=\"&#34;&#39;\">&#60;b&#62;&#38;</p>");

@@ -1,4 +1,6 @@
 import os
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -35,6 +37,51 @@ for _ in range(steps):
         optimizer.step()
 print("loss", loss.item())
 results = [*model.parameters(), *(weight.grad for weight in model.parameters())]
+"""
+
+# An argument is a step: its rows, then how often the model repeats them ("x100") or how it fails ("!memory").
+RAGGED = """
+import sys, torch
+from torch import nn
+
+class Model(nn.Sequential):
+    def forward(self, x):
+        loss = super().forward(x.repeat(int(repeats or 1), 1)).square().mean()
+        if failure:
+            raise {"memory": torch.OutOfMemoryError, "key": KeyError}[failure]()
+        return loss
+
+model = Model(*(layer for _ in range(16) for layer in (nn.Linear(64, 64), nn.GELU())))
+optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+for begun, step in enumerate(sys.argv[1:], 1):
+    rows, _, failure = step.partition("!")
+    rows, _, repeats = rows.partition("x")
+    optimizer.zero_grad()
+    model(torch.randn(int(rows), 64)).backward()
+    optimizer.step()
+"""
+
+LBFGS = """
+import torch
+
+model, batch = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Tanh()), torch.randn(512, 32)
+optimizer = torch.optim.LBFGS(model.parameters(), max_iter=5)
+
+def closure():
+    optimizer.zero_grad()
+    loss = (model(batch) - batch.sin()).square().mean()
+    loss.backward()
+    return loss
+
+optimizer.step(closure)
+"""
+
+LOOK = """
+import torch, slimgrad
+
+model, seen = torch.nn.Linear(4, 4), []
+model.register_forward_hook(lambda *_: seen.extend(repr(e.scope()) for e in slimgrad._C.scope.entered_on_this_thread()))
+model(torch.ones(4))
 """
 
 ECHO = """
@@ -126,6 +173,101 @@ def test_profile_under_a_budget_and_of_a_single_step(script, capsys):
     assert 'id="timeline"' in Path("out.html").read_text()
 
 
+def reports_of(capsys):
+    return capsys.readouterr().err.split("slimgrad: ")[1:]
+
+
+def peak_in(report):
+    return slimgrad._C.scope.parse_bytes(re.search(r"peak(?:ed| about) (.*?) above", report)[1])
+
+
+def test_run_ends_with_the_peak_and_the_saving(script, capsys):
+    main(["run", "--budget", "3MiB", script, "2", "usual"])
+    (line,) = capsys.readouterr().err.splitlines()
+    sizes = re.fullmatch(r"slimgrad: the largest step peaked at (.*), and did without (.*) of the (.*) that .*", line)
+    peak, spared, saved = map(slimgrad._C.scope.parse_bytes, sizes.groups())
+    assert saved - spared < peak <= 3 * 2**20 < spared and "recomputed" in line
+
+
+def test_inexact_reaches_the_scope(script):
+    Path("look.py").write_text(LOOK)
+    main(["run", "--budget", "1g", "--inexact", "look.py"])
+    assert sys.modules["__main__"].seen == ["Scope(budget='1g', exact=False)"]
+
+
+@pytest.mark.parametrize("rows", ["4000 40 40 40", "40 40 40 40 4000 40", "40 40 40 40 4000"])
+def test_profile_follows_the_largest_step_and_its_line_works(script, capsys, rows):
+    Path("my train.py").write_text(RAGGED)
+    main(["profile", "my train.py", "4000", "4000", "4000"])
+    (measured,) = reports_of(capsys)
+    main(["profile", "my train.py", *rows.split()])
+    report = reports_of(capsys)[-1]
+    assert report.startswith(f"Step {rows.split().index('4000') + 1}, the largest so far, was run at the least budget")
+    assert peak_in(report) == pytest.approx(peak_in(measured), rel=0.1)
+    assert "Activations are 9" in report
+
+    command, *arguments = shlex.split(report.splitlines()[-1], comments=True)
+    assert (command, arguments[:2], arguments[3:]) == ("slimgrad", ["run", "--budget"], ["my train.py", *rows.split()])
+    budget = slimgrad._C.scope.parse_bytes(arguments[2])
+    assert budget < peak_in(measured) / 2
+    assert peak_of(lambda: main(arguments)) < budget + 2**21  # weights, optimiser state and batches come on top
+
+
+def test_the_limit_that_the_profile_names_works(script):
+    Path("ragged.py").write_text(RAGGED)
+    environment = os.environ | {"PYTHONPATH": str(Path(slimgrad.__file__).parents[1])}
+
+    def printed_by(*options):
+        command = [sys.executable, "-W", "error:slimgrad", "-m", "slimgrad", *options, "ragged.py", "40000", "40000"]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stderr
+
+    report = printed_by("profile")
+    peak = re.search(r"peaked at (.*?),", printed_by("run", *report.rpartition("# or ")[2].split()))[1]
+    assert slimgrad._C.scope.parse_bytes(peak) < 0.6 * peak_in(report)
+
+
+def test_a_step_that_grows_by_itself_gets_no_stale_forecast(script, capsys):
+    Path("ragged.py").write_text(RAGGED)
+    main(["profile", "ragged.py", "40", "40", "40", "40x100", "40"])
+    first, last = reports_of(capsys)
+    assert last.startswith("Step 4, the largest so far, took") and peak_in(last) > 20 * peak_in(first)
+    assert "predicted peak" not in last and "--budget min" in last.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "said", "line"),
+    [
+        ("4000 4000!memory", "Step 2 was cut short when it ran out of memory", r"--budget \d"),
+        ("40 40 40 40!memory", "Step 4 was cut short when it ran out of memory", "slimgrad run"),
+        ("4000!memory", "already at the least budget", "--offload ./offload --inexact"),
+        ("4000 4000!key", "Step 2 was cut short by an exception", r"--budget \d"),
+    ],
+)
+def test_profile_says_that_a_step_was_cut_short(script, capsys, rows, said, line):
+    Path("ragged.py").write_text(RAGGED)
+    with pytest.raises((torch.OutOfMemoryError, KeyError)):
+        main(["profile", "ragged.py", *rows.split()])
+    report = reports_of(capsys)[-1]
+    assert said in report and re.search(line, report.splitlines()[-1])
+
+
+@pytest.mark.parametrize("steps", [1, 2, 5])
+def test_steps_stops_the_script(script, capsys, steps):
+    Path("ragged.py").write_text(RAGGED)
+    with pytest.raises(SystemExit) as stop:
+        main(["profile", "--steps", str(steps), "ragged.py", *["400"] * 9])
+    assert not stop.value.code and sys.modules["__main__"].begun == steps
+    (report,) = reports_of(capsys)
+    assert "predicted peak" in report
+
+
+def test_each_closure_of_lbfgs_is_a_step(script, capsys):
+    Path("lbfgs.py").write_text(LBFGS)
+    main(["profile", "lbfgs.py"])
+    (report,) = reports_of(capsys)
+    assert report.startswith("Step 3,") and "predicted peak" in report
+
+
 @pytest.mark.parametrize("command", ["run", "profile"])
 def test_scripts_that_fail_or_train_nothing(script, capsys, command):
     plain_call = torch.nn.Module.__call__
@@ -146,6 +288,7 @@ def test_scripts_that_fail_or_train_nothing(script, capsys, command):
         ("run --budget 1,5GB train.py", "not a size"),
         ("run --budget 1g --limit 2g train.py", "not allowed with"),
         ("profile --html missing/out.html train.py", "folder that exists"),
+        ("profile --steps 0 train.py", "not a positive whole number"),
     ],
 )
 def test_bad_command_lines(script, capsys, arguments, message):

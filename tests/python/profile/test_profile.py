@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import re
 
 import pytest
 import torch
@@ -173,6 +174,67 @@ def test_it_says_when_activations_are():
     report = slimgrad.profile(step_of(model, batch, optimizer=optimizer), model=model, optimizer=optimizer)
     assert report.activation_bytes > 0.9 * report.peak_bytes
     assert report.advice.startswith("Activations are 9")
+
+
+def last_line_typed(report, model):
+    line = str(report).splitlines()[-1].strip()
+    exec(line, {"slimgrad": slimgrad, "model": model})
+    return line
+
+
+@pytest.mark.filterwarnings("error:slimgrad")
+@pytest.mark.parametrize("make", [convolutional, transformer])
+def test_the_last_line_can_be_typed(make):
+    model, batch = make()
+    report = slimgrad.profile(step_of(model, batch), model=model)
+    line = last_line_typed(report, model)
+    assert re.fullmatch(r'model = slimgrad.slim\(model, budget="[\w.]+"\)  # or limit="[\w.]+"', line)
+    assert peak_of(step_of(model, batch)) < 0.5 * report.peak_bytes
+
+
+@pytest.mark.filterwarnings("error:slimgrad")
+def test_it_suggests_offloading_for_what_cannot_be_recomputed(tmp_path, monkeypatch):
+    class Unrepeatable(nn.Module):
+        def forward(self, x):
+            return x.index_put((torch.tensor([0, 0]),), x[:2]).sin()
+
+    monkeypatch.chdir(tmp_path)
+    model = nn.Sequential(nn.Linear(64, 64), *(Unrepeatable() for _ in range(24)))
+    batch = torch.randn(2048, 64)
+    report = slimgrad.profile(step_of(model, batch), model=model)
+    assert 'offload="./offload"' in last_line_typed(report, model)
+    assert peak_of(step_of(model, batch)) < 0.6 * report.forecasts[-1].peak_bytes
+
+
+def test_it_suggests_a_limit_with_offloading_for_weights():
+    model, batch = wide()
+    optimizer = torch.optim.Adam(model.parameters())
+    report = slimgrad.profile(step_of(model, batch, optimizer=optimizer), model=model, optimizer=optimizer)
+    assert report.advice.endswith('slimgrad.slim(model, limit="auto", offload="./offload")')
+
+
+def test_no_budget_is_forecast_to_save_nothing_in_a_small_loop():
+    cell, rows = nn.GRUCell(32, 32), torch.randn(200, 16, 32)
+
+    def step():
+        state = None
+        for row in rows:
+            state = cell(row, state)
+        state.sum().backward()
+
+    forecast = slimgrad.profile(step).forecasts[0]
+    with slimgrad.Scope():
+        assert forecast.peak_bytes == pytest.approx(peak_of(step), rel=0.05)
+
+
+def test_explain_sums_by_module():
+    blocks = (nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64), nn.Tanh()) for _ in range(16))
+    model = slimgrad.slim(nn.Sequential(*blocks), "min")
+    model(torch.randn(256, 64)).sum().backward()
+    sums, tensors = slimgrad.scope_of(model).explain().split("\n\n")
+    rows = {line.split()[0]: " ".join(line.split()[1:]) for line in sums.splitlines()[1:]}
+    assert set(rows) == {"*.0", "*.1", "*.3"} and tensors.startswith("made by")
+    assert rows["*.1"].startswith("1 MiB ") and "recomputed" in rows["*.1"]
 
 
 @pytest.mark.filterwarnings("error:slimgrad")
