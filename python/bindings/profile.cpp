@@ -128,6 +128,7 @@ void bind_script_profiler(py::module_& module) {
           },
           NoGil())
       .def("is_report_due", &ScriptProfiler::is_report_due)
+      .def("close", &ScriptProfiler::close, NoGil())
       .def("report", &ScriptProfiler::report, NoGil());
 }
 

@@ -43,6 +43,7 @@ plan::Trace as_without_budget(plan::Trace trace, const std::vector<bool>& is_ski
   for (size_t id = 0; id < trace.ops.size(); ++id) {
     plan::Op& op = trace.ops[id];
     if (!is_skipped[id] && (!op.compute_bound || op.is_matrix_product)) continue;
+    if (is_skipped[id]) op.seconds = 0;  // the time that may go to replays is a share of the recorded operators'
     op.replayable = false;
     op.inputs.clear();
     op.overwrites = plan::kNone;
@@ -188,7 +189,12 @@ int64_t Forecaster::least_budget_with_offload() const {
 }
 
 std::optional<int64_t> Forecaster::least_budget_with_tiles() const {
-  return std::nullopt;
+  int64_t bytes = 0;
+  for (const FinishedStep* step : steps_) {
+    bytes = std::max(
+        bytes, step->tiled_budget_bytes ? *step->tiled_budget_bytes : least_accepted_budget(as_first_step(*step)));
+  }
+  return bytes < least_budget_ ? std::optional(bytes) : std::nullopt;
 }
 
 }  // namespace slimgrad::detail

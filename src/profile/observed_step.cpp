@@ -26,8 +26,9 @@ int64_t ObservedStep::plain_peak_bytes() const {
   return peak_bytes;
 }
 
-StepObserver::StepObserver(std::optional<c10::Device> device, const Holdings& holdings)
-    : device_(device_to_watch(device, holdings.weights)),
+StepObserver::StepObserver(StepLog& log, std::optional<c10::Device> device, const Holdings& holdings)
+    : log_(log),
+      device_(device_to_watch(device, holdings.weights)),
       state_bytes_at_start_(bytes_on(device_, holdings.optimizer_state)),
       meter_(Meter::start(device_)),
       sampler_(device_, *meter_, holdings.weights) {}

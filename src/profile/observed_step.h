@@ -28,14 +28,15 @@ int64_t resting_limit_after(const ObservedStep& step);
 /// Watches the thread that makes it until it finishes, or is destroyed.
 class StepObserver {
  public:
-  StepObserver(std::optional<c10::Device> device, const Holdings& holdings);
+  /// `log` outlives it. It must be older than the first entry into any scope of the step.
+  StepObserver(StepLog& log, std::optional<c10::Device> device, const Holdings& holdings);
 
   [[nodiscard]] bool has_seen_backward() const { return sampler_.has_seen_backward(); }
 
   ObservedStep finish(const Holdings& holdings);
 
  private:
-  StepLog log_;
+  StepLog& log_;
   c10::Device device_;
   int64_t state_bytes_at_start_;
   std::unique_ptr<Meter> meter_;

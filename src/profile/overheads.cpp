@@ -62,7 +62,8 @@ Overheads measure_overheads() {
       std::ignore = hash_bytes(hashed, round);
       return 0.0;
     });
-    StepObserver observer(at::kCPU, {});
+    StepLog log;
+    StepObserver observer(log, at::kCPU, {});
     forward().backward();
     const Timeline timeline = observer.finish({}).timeline;
     sampled_seconds = std::min(sampled_seconds, timeline.samples.back().seconds);

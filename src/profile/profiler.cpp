@@ -105,8 +105,9 @@ void add_predictions(Profile& profile, const ObservedStep& timed, Evidence evide
 Profile profile_step(const std::function<void()>& step, const std::function<void()>& trial,
                      std::optional<c10::Device> device, const std::function<Holdings()>& holdings,
                      const Audience& audience) {
+  StepLog log;
   const ObservedStep measured = [&] {
-    StepObserver observer(device, holdings());
+    StepObserver observer(log, device, holdings());
     step();
     return observer.finish(holdings());
   }();
@@ -116,7 +117,7 @@ Profile profile_step(const std::function<void()>& step, const std::function<void
     for (const at::Tensor& weight : holdings().weights) {
       if (weight.defined() && weight.is_leaf()) trial_run.remember_gradient(weight);  // the step may only clear it
     }
-    StepObserver observer(measured.device, {});
+    StepObserver observer(log, measured.device, {});
     {
       const Recording recording;
       trial_run.run(trial);

@@ -21,7 +21,7 @@ bool exceeds(int64_t size, double ratio, int64_t other) {
 }  // namespace
 
 void ScriptProfiler::begin_step(int64_t input_size, const Holdings& holdings) {
-  observer_.emplace(std::nullopt, holdings);
+  observer_.emplace(log_.value(), std::nullopt, holdings);
   ++step_count_;
   input_size_ = input_size;
   if (std::exchange(records_next_step_, false) || (recorded_ && input_size > recorded_->input_size)) {
@@ -44,6 +44,12 @@ void ScriptProfiler::end_step(const Holdings& holdings, Ending ending) {
   }
 }
 
+void ScriptProfiler::close() {
+  recording_scope_.reset();
+  observer_.reset();
+  log_.reset();
+}
+
 void ScriptProfiler::keep_whole(Kept kept, bool was_recorded) {
   if (was_recorded) {
     if (!kept.step.trained().empty()) measured_overheads();  // now, since a later step may leave no memory for it
@@ -55,6 +61,7 @@ void ScriptProfiler::keep_whole(Kept kept, bool was_recorded) {
     }
     return;
   }
+  // The third step replaces the second, unless that was much larger.
   if (kept.number <= kFirstReportedStep && measured_ && kept.input_size >= measured_->input_size &&
       !exceeds(measured_->plain_peak_bytes, kNewsRatio * kNewsRatio, kept.plain_peak_bytes)) {
     most_measured_bytes_ = 0;

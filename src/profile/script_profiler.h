@@ -32,6 +32,9 @@ class ScriptProfiler {
   [[nodiscard]] bool is_report_due(bool is_last) const;
   Profile report();
 
+  /// No step may follow. Python destroys objects late, and the thread's logs must end in order.
+  void close();
+
  private:
   struct Kept {
     ObservedStep step;
@@ -50,6 +53,7 @@ class ScriptProfiler {
   [[nodiscard]] int64_t largest_peak_bytes() const;
 
   Audience audience_;
+  std::optional<StepLog> log_{std::in_place};  // a script may enter its own scope before a step's first forward
   int64_t step_count_ = 0;
   int64_t input_size_ = 0;
   std::optional<StepObserver> observer_;

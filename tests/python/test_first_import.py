@@ -23,7 +23,7 @@ STAND_IN = """
 cmake_minimum_required(VERSION 3.24)
 project(stand_in LANGUAGES NONE)
 file(APPEND "${CMAKE_SOURCE_DIR}/../../builds" "x")
-add_custom_target(_C COMMAND sh -c "$ENV{WORK}" VERBATIM)
+add_custom_target(_C COMMAND sh -c [[eval "$WORK"]] VERBATIM)
 install(FILES "$ENV{EXTENSION}" DESTINATION . COMPONENT python)
 """
 WHERE = "import slimgrad; print(slimgrad._C.__file__)"

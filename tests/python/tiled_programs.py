@@ -21,7 +21,11 @@ class Layers(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.embed, self.mix = nn.Embedding(CLASSES, WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.head, self.gate, self.down = nn.Linear(WIDTH, CLASSES), nn.Linear(WIDTH, CLASSES), nn.Linear(CLASSES, WIDTH)
+        self.head, self.gate, self.down = (
+            nn.Linear(WIDTH, CLASSES),
+            nn.Linear(WIDTH, CLASSES),
+            nn.Linear(CLASSES, WIDTH),
+        )
         self.adapter = nn.Sequential(nn.Linear(CLASSES, 4, bias=False), nn.Linear(4, WIDTH, bias=False))
         self.message, self.bias = nn.Linear(WIDTH, 32), nn.Parameter(torch.randn(2, 1, TOKENS))
         self.register_buffer("ids", torch.randint(CLASSES, (BATCH, TOKENS)))

@@ -1,5 +1,6 @@
 """Tells the library's profiler where a script's steps begin and end, and prints its reports."""
 
+import contextlib
 import os
 import shlex
 import sys
@@ -20,8 +21,6 @@ from .._profile import holdings_of
 from .._trial_run import instances_of
 
 _Ending = _C.profile.Ending
-# Searching the heap for optimisers is slow. One that is made after these steps is found by its first update.
-_STEPS_WITH_SEARCH = 3
 
 
 def _elements_in(inputs: object) -> int:
@@ -31,6 +30,16 @@ def _elements_in(inputs: object) -> int:
         for leaf in tree_leaves(inputs)
         if isinstance(leaf, torch.Tensor | Mapping)
     )
+
+
+def _optimizers_of(model: nn.Module) -> list[Optimizer]:
+    """A wrapper, such as Accelerate's, has no parameters of its own, and leaves the step to the one inside."""
+    weights = set(map(id, model.parameters()))
+    return [
+        optimizer
+        for optimizer in (instances_of(Optimizer) if weights else ())  # the search is slow
+        if any(id(weight) in weights for group in vars(optimizer).get("param_groups", ()) for weight in group["params"])
+    ]
 
 
 def _ending_by(error: BaseException) -> "_C.profile.Ending":
@@ -55,8 +64,8 @@ class _RecordingScope(_C.Block):
 class ScriptProfile:
     """Watches the steps of the thread that makes it. With `last_step`, it reports after that step and ends the script.
 
-    A step begins with a forward, and ends once every optimiser has stepped or one has stepped twice. If there is no
-    optimiser, or only LBFGS, which runs many in one update, it ends with the first forward after a backward.
+    A step begins with a forward, and ends once each optimiser of the models has stepped, or one has stepped twice. If
+    there is no optimiser, or only LBFGS, which runs many in one update, it ends with the first forward after a backward.
     """
 
     def __init__(self, script: Sequence[str], page: Path | None, last_step: int | None) -> None:
@@ -75,12 +84,13 @@ class ScriptProfile:
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         self._hook.remove()
-        if not self._is_owner() or self._has_stopped:
+        if not self._is_owner():
             return
-        if self._profiler.is_in_step():
-            ending = _Ending.WHOLE if error is None or isinstance(error, SystemExit) else _ending_by(error)
-            self._profiler.end_step(self._holdings(), ending)
-        self._report(is_last=True)
+        with contextlib.closing(self._profiler):
+            if self._profiler.is_in_step():
+                ending = _Ending.WHOLE if error is None or isinstance(error, SystemExit) else _ending_by(error)
+                self._profiler.end_step(self._holdings(), ending)
+            self._report(is_last=True)
 
     def before_forward(self, model: nn.Module, inputs: object) -> _RecordingScope | None:
         if not self._is_owner():
@@ -89,11 +99,10 @@ class ScriptProfile:
             self._end_step(_Ending.WHOLE)
         if self._has_stopped:  # the script has caught the first attempt
             sys.exit()
-        self._models[id(model)] = model
+        if id(model) not in self._models:
+            self._models[id(model)] = model
+            self._optimizers.update(_optimizers_of(model))
         if not self._profiler.is_in_step():
-            if self._profiler.step_count() < _STEPS_WITH_SEARCH:
-                # A wrapper, such as Accelerate's, has no parameters of its own, and leaves the step to the one inside.
-                self._optimizers.update(each for each in instances_of(Optimizer) if "param_groups" in vars(each))
             self._stepped.clear()
             self._profiler.begin_step(_elements_in(inputs), self._holdings())
         return _RecordingScope(self._profiler) if self._profiler.is_recording() else None
@@ -116,7 +125,6 @@ class ScriptProfile:
         self._optimizers.add(optimizer)
         self._stepped.add(optimizer)
         if is_again or len(self._stepped) == len(self._optimizers):
-            self._optimizers &= self._stepped  # one that is idle would join every two steps into one
             self._end_step(_Ending.WHOLE)
 
     def _end_step(self, ending: "_C.profile.Ending") -> None:
