@@ -59,7 +59,10 @@ double recording_seconds(const plan::Trace& trace, c10::Device device, const std
     const bool is_recorded = is_skipped.empty() || !is_skipped[id];
     if (is_recorded && (device.is_cpu() || trace.ops[id].seconds <= launch_seconds)) ++operators;
   }
-  return operators * measured_overheads().seconds_per_operator;
+  // In Python's modules, each weight costs about as much as another operator.
+  const auto weights = std::ranges::count(trace.values, plan::kNone, &plan::Value::producer);
+  const double weights_per_operator = static_cast<double>(weights) / static_cast<double>(trace.ops.size());
+  return operators * (1 + weights_per_operator) * measured_overheads().seconds_per_operator;
 }
 
 /// Of the checksums that are taken when saved tensors are evicted. Those of replays are part of the replays' time.

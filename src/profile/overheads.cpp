@@ -19,7 +19,7 @@ constexpr int64_t kProbeWidth = 16;
 constexpr size_t kProbeHashedBytes = 1_MiB;
 // The probe runs alone and from warm caches. In a real step, Python and the kernels push slimgrad's code and records
 // out of them. The factor is fitted to benchmarks/forecasts.py.
-constexpr double kColdCacheFactor = 1.0;
+constexpr double kColdCacheFactor = 1.3;
 
 /// The fastest of several timings, which is the one that other processes disturbed the least.
 struct Fastest {
@@ -46,7 +46,9 @@ Overheads measure_overheads() {
   const Scope scope({.budget_bytes = kMinBudget});
   const std::string hashed(kProbeHashedBytes, 'x');
 
-  Fastest plain, scoped, hashing;  // NOLINT(readability-isolate-declaration)
+  Fastest plain;
+  Fastest scoped;
+  Fastest hashing;
   double sampled_seconds = std::numeric_limits<double>::infinity();
   size_t samples = 0;
   for (int round = 0; round < kProbeRounds; ++round) {
@@ -69,9 +71,10 @@ Overheads measure_overheads() {
     sampled_seconds = std::min(sampled_seconds, timeline.samples.back().seconds);
     samples = timeline.samples.size();
   }
-  const auto beyond_plain = [&](double seconds) { return kColdCacheFactor * std::max(seconds - plain.seconds, 0.0); };
-  return {beyond_plain(sampled_seconds) / static_cast<double>(samples), beyond_plain(scoped.seconds) / kProbeOperators,
-          hashing.seconds / kProbeHashedBytes};
+  const auto beyond_plain = [&](double seconds) { return std::max(seconds - plain.seconds, 0.0); };
+  return {.seconds_per_sample = beyond_plain(sampled_seconds) / static_cast<double>(samples),
+          .seconds_per_operator = kColdCacheFactor * beyond_plain(scoped.seconds) / kProbeOperators,
+          .seconds_per_hashed_byte = hashing.seconds / kProbeHashedBytes};
 }
 
 }  // namespace
