@@ -68,7 +68,7 @@ test-accelerator: build .venv/dev.stamp
 
 # A plain `pip install` and the first import, which compiles the extension, beside the oldest PyTorch.
 test-oldest: .venv/dev.stamp
-	tools/test_oldest_torch.sh $(BIN)/python 2.11.0
+	tools/test_oldest_torch.sh $(BIN)/python 2.11.0 0.26.0
 
 test-gpu:
 	@$(ON_GPU) -m pytest -q -rs $(PYTEST_FLAGS) tests/python/kernels/test_cuda_kernels.py tests/accelerator

@@ -1,13 +1,13 @@
 #!/bin/sh
-# test_oldest_torch.sh PYTHON VERSION
+# test_oldest_torch.sh PYTHON TORCH_VERSION TORCHVISION_VERSION
 # Installs slimgrad as a user would, beside that version of PyTorch, and runs the tests of the code that hears of writes,
 # which differs before 2.13. All other packages, NVIDIA's libraries among them, are borrowed from PYTHON's environment.
 set -eu
-python=$1 version=$2 env=$PWD/build/oldest-torch
+python=$1 version=$2 vision=$3 env=$PWD/build/oldest-torch
 
 if [ ! -f "$env/torch-$version.stamp" ]; then
   "$python" -m venv --clear "$env"
-  "$env/bin/python" -m pip install --quiet --no-deps --no-compile "torch==$version"
+  "$env/bin/python" -m pip install --quiet --no-deps --no-compile "torch==$version" "torchvision==$vision"
   site=$("$env/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
   "$python" -c '
 import importlib.util, pathlib

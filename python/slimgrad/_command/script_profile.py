@@ -65,7 +65,7 @@ class ScriptProfile:
     """Watches the steps of the thread that makes it. With `last_step`, it reports after that step and ends the script.
 
     A step begins with a forward, and ends once each optimiser of the models has stepped, or one has stepped twice. If
-    there is no optimiser, or only LBFGS, which runs many in one update, it ends with the first forward after a backward.
+    there is none, or only LBFGS, which runs many in one update, it ends with the first forward after a backward.
     """
 
     def __init__(self, script: Sequence[str], page: Path | None, last_step: int | None) -> None:
