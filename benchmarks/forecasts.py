@@ -1,20 +1,21 @@
 """How close the profile's forecasts of time come, from models of tiny operators to ones of large operators.
 
-Each figure is a step's time as a ratio to plain PyTorch's, on one thread. Profiles and steps are taken in turn, and the
-fastest of each counts, so that a busy machine disturbs both alike. Name models to run only those.
+Each figure is a step's time as a ratio to plain PyTorch's, on one thread. It is the median over several profiles, or
+over several rounds in which each budget takes a step in turn. Name models to run only those.
 """
 
 import contextlib
 import sys
 import time
 from collections.abc import Callable
+from statistics import median
 
 import torch
 from torch import nn
 
 import slimgrad
 
-ROUNDS = 9
+ROUNDS = 7
 
 
 class Unrolled(nn.Module):
@@ -76,12 +77,12 @@ def compare(name: str) -> None:
     count = len(reports[0].forecasts)
     rows = sorted({0, count // 2, count - 1})
     scopes = [None, *(slimgrad.Scope(reports[0].forecasts[row].budget) for row in rows)]
-    rounds = [[step(scope) for scope in scopes] for _ in range(2 * ROUNDS)]
-    plain, *measured = map(min, zip(*rounds, strict=True))
-    for row, seconds in zip(rows, measured, strict=True):
-        told = min(report.forecasts[row].seconds for report in reports) / min(report.seconds for report in reports)
+    rounds = [[step(scope) for scope in scopes] for _ in range(ROUNDS + 1)][1:]  # the first has no plan
+    for column, row in enumerate(rows, 1):
+        told = median(report.forecasts[row].seconds / report.seconds for report in reports)
+        measured = median(seconds[column] / seconds[0] for seconds in rounds)
         budget = reports[0].forecasts[row].budget
-        print(f"| {name} | {budget} | {told:.2f} | {seconds / plain:.2f} | {told * plain / seconds - 1:+.0%} |")
+        print(f"| {name} | {budget} | {told:.2f} | {measured:.2f} | {told / measured - 1:+.0%} |")
 
 
 if __name__ == "__main__":

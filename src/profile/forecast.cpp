@@ -4,7 +4,6 @@
 
 #include "plan/planner.h"
 #include "plan/simulator.h"
-#include "profile/overheads.h"
 #include "rules/cost.h"
 
 namespace slimgrad::detail {
@@ -52,22 +51,23 @@ plan::Trace as_without_budget(plan::Trace trace, const std::vector<bool>& is_ski
 }
 
 /// What a scope spends on recording. An accelerator hides that behind any kernel that outlasts its launch.
-double recording_seconds(const plan::Trace& trace, c10::Device device, const std::vector<bool>& is_skipped = {}) {
-  const double launch_seconds = traffic_cost(0, device).seconds;
+double recording_seconds(const plan::Trace& trace, const ObservedStep& timed,
+                         const std::vector<bool>& is_skipped = {}) {
+  const double launch_seconds = traffic_cost(0, timed.device).seconds;
   int operators = 0;
   for (size_t id = 0; id < trace.ops.size(); ++id) {
     const bool is_recorded = is_skipped.empty() || !is_skipped[id];
-    if (is_recorded && (device.is_cpu() || trace.ops[id].seconds <= launch_seconds)) ++operators;
+    if (is_recorded && (timed.device.is_cpu() || trace.ops[id].seconds <= launch_seconds)) ++operators;
   }
   // In Python's modules, each weight costs about as much as another operator.
   const auto weights = std::ranges::count(trace.values, plan::kNone, &plan::Value::producer);
   const double weights_per_operator = static_cast<double>(weights) / static_cast<double>(trace.ops.size());
-  return operators * (1 + weights_per_operator) * measured_overheads().seconds_per_operator;
+  return operators * (1 + weights_per_operator) * timed.overheads.seconds_per_operator;
 }
 
 /// Of the checksums that are taken when saved tensors are evicted. Those of replays are part of the replays' time.
-double hashing_seconds(int64_t evicted_bytes, c10::Device device) {
-  return device.is_cpu() ? static_cast<double>(evicted_bytes) * measured_overheads().seconds_per_hashed_byte : 0;
+double hashing_seconds(int64_t evicted_bytes, const ObservedStep& timed) {
+  return timed.device.is_cpu() ? static_cast<double>(evicted_bytes) * timed.overheads.seconds_per_hashed_byte : 0;
 }
 
 int64_t evicted_bytes_of(const plan::Trace& trace, const plan::Plan& plan) {
@@ -124,26 +124,24 @@ int64_t as_printed(int64_t bytes) {
 
 double unobserved_seconds(const ObservedStep& step) {
   const std::vector<Sample>& samples = step.timeline.samples;
-  // Without a backward there are no forecasts to compare with, and the probe's own backward would be a side effect.
-  const bool has_trained = std::ranges::find(samples, Profile::Phase::kBackward, &Sample::phase) != samples.end();
-  if (!has_trained || !step.device.is_cpu()) return samples.back().seconds;
+  if (!step.device.is_cpu()) return samples.back().seconds;
   return without_overhead(samples.back().seconds,
-                          static_cast<double>(samples.size()) * measured_overheads().seconds_per_sample);
+                          static_cast<double>(samples.size()) * step.overheads.seconds_per_sample);
 }
 
 double plain_seconds(const ObservedStep& step) {
   double overhead_seconds = 0;
   for (const FinishedStep* scoped : step.trained()) {
     const ScopeStats& stats = scoped->report->stats;
-    overhead_seconds += stats.recompute_seconds + recording_seconds(scoped->trace, step.device) +
-                        hashing_seconds(stats.recomputed_bytes, step.device);
+    overhead_seconds += stats.recompute_seconds + recording_seconds(scoped->trace, step) +
+                        hashing_seconds(stats.recomputed_bytes, step);
   }
   return without_overhead(unobserved_seconds(step), overhead_seconds);
 }
 
 Forecaster::Forecaster(const ObservedStep& recorded, const ObservedStep& timed)
     : steps_(recorded.trained()),
-      device_(recorded.device),
+      timed_(timed),
       plain_seconds_(plain_seconds(timed)),
       seconds_per_modelled_second_(price_replays(steps_, timed)) {
   for (const FinishedStep* step : steps_) {
@@ -163,8 +161,8 @@ Profile::Forecast Forecaster::at(std::optional<int64_t> budget_bytes) const {
                                 : plan::make_plan(trace, {.kind = kBudget, .budget_bytes = *budget_bytes});
     forecast.peak_bytes = std::max(forecast.peak_bytes, plan.peak_bytes);
     forecast.seconds += seconds_per_modelled_second_ * plan.replay_seconds +
-                        recording_seconds(trace, device_, is_skipped) +
-                        hashing_seconds(evicted_bytes_of(trace, plan), device_);
+                        recording_seconds(trace, timed_, is_skipped) +
+                        hashing_seconds(evicted_bytes_of(trace, plan), timed_);
   }
   return forecast;
 }

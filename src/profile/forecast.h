@@ -22,7 +22,7 @@ double plain_seconds(const ObservedStep& step);
 
 class Forecaster {
  public:
-  /// `recorded` ran at the least budget, has trained, and outlives this. `timed` is a run of the same step.
+  /// `recorded` ran at the least budget, and has trained. `timed` is a run of the same step. Both outlive this.
   Forecaster(const ObservedStep& recorded, const ObservedStep& timed);
 
   [[nodiscard]] Profile::Forecast at(std::optional<int64_t> budget_bytes) const;
@@ -37,7 +37,7 @@ class Forecaster {
 
  private:
   std::vector<const FinishedStep*> steps_;
-  c10::Device device_;
+  const ObservedStep& timed_;
   double plain_seconds_;
   double seconds_per_modelled_second_;
   int64_t least_budget_ = 0;

@@ -13,6 +13,12 @@ std::vector<const FinishedStep*> ObservedStep::trained() const {
   return steps;
 }
 
+void ObservedStep::calibrate() {
+  const std::vector<Sample>& samples = timeline.samples;
+  if (std::ranges::find(samples, Profile::Phase::kBackward, &Sample::phase) == samples.end()) return;
+  overheads = measure_overheads();
+}
+
 int64_t ObservedStep::plain_peak_bytes() const {
   int64_t peak_bytes = 0;
   for (const Sample& sample : timeline.samples) {

@@ -1,6 +1,7 @@
 // What can be learned of one training step by watching it run.
 #pragma once
 
+#include "profile/overheads.h"
 #include "profile/sampler.h"
 #include "scope/step_log.h"
 
@@ -14,6 +15,11 @@ struct ObservedStep {
   int64_t largest_weight_bytes = 0;
   int64_t state_bytes = 0;
   int64_t new_state_bytes = 0;  ///< The part of the optimiser's state that this step made.
+  Overheads overheads;          ///< None until `calibrate`.
+
+  /// Measures `overheads`, unless the step ran no backward: there is then nothing to forecast, and a process that has
+  /// run one, as the measurement does, can no longer fork children that train.
+  void calibrate();
 
   /// The peak of forward and backward without slimgrad. If they ran in a scope, it is an estimate.
   [[nodiscard]] int64_t plain_peak_bytes() const;

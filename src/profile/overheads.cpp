@@ -34,7 +34,7 @@ struct Fastest {
   }
 };
 
-Overheads measure_overheads() {
+Overheads probe_overheads() {
   const auto filled = [](at::IntArrayRef sizes) { return at::full(sizes, 1.0 / kProbeWidth, at::kFloat); };
   const at::Tensor weight = filled({kProbeWidth, kProbeWidth}).requires_grad_();
   const at::Tensor bias = filled({kProbeWidth}).requires_grad_();
@@ -79,10 +79,9 @@ Overheads measure_overheads() {
 
 }  // namespace
 
-const Overheads& measured_overheads() {
+Overheads measure_overheads() {
   // A new thread has none of the caller's scopes, hooks and modes.
-  static const Overheads overheads = std::async(std::launch::async, measure_overheads).get();
-  return overheads;
+  return std::async(std::launch::async, probe_overheads).get();
 }
 
 }  // namespace slimgrad::detail

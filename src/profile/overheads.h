@@ -9,7 +9,8 @@ struct Overheads {
   double seconds_per_hashed_byte = 0;
 };
 
-/// The first call times a tiny network for a few dozen milliseconds. No step may be observed meanwhile.
-const Overheads& measured_overheads();
+/// Times a tiny network for a few dozen milliseconds, during which no step may be observed. The speed of a shared
+/// machine drifts, so call it right after the step that the result is for.
+Overheads measure_overheads();
 
 }  // namespace slimgrad::detail

@@ -106,11 +106,12 @@ Profile profile_step(const std::function<void()>& step, const std::function<void
                      std::optional<c10::Device> device, const std::function<Holdings()>& holdings,
                      const Audience& audience) {
   StepLog log;
-  const ObservedStep measured = [&] {
+  ObservedStep measured = [&] {
     StepObserver observer(log, device, holdings());
     step();
     return observer.finish(holdings());
   }();
+  measured.calibrate();
   const ObservedStep recorded = [&] {
     TrialRun trial_run(measured.device);
     for (const at::Tensor& leaf : measured.timeline.trained) trial_run.adopt(leaf);

@@ -1,6 +1,5 @@
 #include "profile/script_profiler.h"
 
-#include "profile/overheads.h"
 #include "profile/summary.h"
 #include "torch/fmt.h"
 
@@ -52,9 +51,9 @@ void ScriptProfiler::close() {
 
 void ScriptProfiler::keep_whole(Kept kept, bool was_recorded) {
   if (was_recorded) {
-    if (!kept.step.trained().empty()) measured_overheads();  // now, since a later step may leave no memory for it
     resting_limit_bytes_ = std::max(resting_limit_bytes_, resting_limit_after(kept.step));
     if (!recorded_ || kept.plain_peak_bytes >= recorded_->plain_peak_bytes) {
+      kept.step.calibrate();
       recorded_ = std::move(kept);
     } else {
       recorded_->input_size = std::max(recorded_->input_size, kept.input_size);
@@ -66,12 +65,13 @@ void ScriptProfiler::keep_whole(Kept kept, bool was_recorded) {
       !exceeds(measured_->plain_peak_bytes, kNewsRatio * kNewsRatio, kept.plain_peak_bytes)) {
     most_measured_bytes_ = 0;
   }
-  if (kept.plain_peak_bytes < most_measured_bytes_) return;
+  if (measured_ && kept.plain_peak_bytes <= most_measured_bytes_) return;
   // Something other than the first input has made this step larger, and may last.
   records_next_step_ =
       recorded_ && kept.number >= kFirstReportedStep &&
       exceeds(kept.plain_peak_bytes, kAlikeRatio, std::max(most_measured_bytes_, recorded_->plain_peak_bytes));
   most_measured_bytes_ = kept.plain_peak_bytes;
+  kept.step.calibrate();
   measured_ = std::move(kept);
 }
 
