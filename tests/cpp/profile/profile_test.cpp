@@ -6,6 +6,7 @@
 #include "profile/growth.h"
 #include "profile/holdings.h"
 #include "profile/markup.h"
+#include "profile/profiler.h"
 
 namespace slimgrad {
 namespace {
@@ -114,6 +115,24 @@ TEST(Profile, EndsWithOptionsThatWork) {
   scope.run([&] { return net.loss(16); }).backward();
   EXPECT_LT(scope.stats().peak_bytes, report.peak_bytes);
   EXPECT_EQ(scope.stats().over_budget_bytes, 0);
+}
+
+TEST(Profile, SuggestsTilesWhereTheStepSaysThatTheyReachLess) {
+  using namespace detail;
+  ProfiledNet net;
+  StepLog log;
+  StepObserver observer(log, at::kCPU, {});
+  Scope({.budget_bytes = kMinBudget}).run([&] { return net.loss(16); }).backward();
+  ObservedStep step = observer.finish({});
+  const auto last_line = [&] {
+    Profile report = describe_as_plain(step);
+    add_predictions(report, step, {.recorded = &step}, {Audience::Kind::kCommand, "train.py"});
+    return report.advice().substr(report.advice().rfind('\n') + 1);
+  };
+  EXPECT_EQ(last_line().find("--inexact"), std::string::npos);
+  step.scoped.front().tiled_budget_bytes = 100_KiB;
+  EXPECT_TRUE(last_line().starts_with("  slimgrad run --budget 115KiB --inexact train.py  # or --limit "))
+      << last_line();
 }
 
 TEST(Profile, TheWordsInItsTableCanBeParsed) {
