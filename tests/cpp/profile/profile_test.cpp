@@ -6,6 +6,7 @@
 #include "profile/growth.h"
 #include "profile/holdings.h"
 #include "profile/markup.h"
+#include "profile/profiler.h"
 
 namespace slimgrad {
 namespace {
@@ -90,6 +91,55 @@ TEST(Profile, PredictsPeaksWithinFivePercent) {
     for (int step = 0; step < 2; ++step) scope.run([&] { return net.loss(16); }).backward();
     EXPECT_LE(20 * std::abs(forecast.peak_bytes - scope.stats().peak_bytes), scope.stats().peak_bytes);
   }
+}
+
+TEST(Profile, TakesModuleNamesFromTheModel) {
+  using namespace torch::nn;
+  Sequential net({{"up", Linear(32, 128)}, {"tanh", Tanh()}, {"down", Linear(128, 64)}, {"sigmoid", Sigmoid()}});
+  const at::Tensor batch = torch::randn({256, 32});
+  const Scope scope;
+  const auto forward = [&] { return net->forward(batch).sum(); };
+  const Profile::Totals expected{{"up", 128_KiB}, {"down", 64_KiB}};
+  EXPECT_EQ(profile([&] { forward().backward(); }, {.model = net.get()}).saved_by_module(), expected);
+  EXPECT_EQ(profile([&] { scope.run(forward).backward(); }, {.model = net.get()}).saved_by_module(), expected);
+}
+
+TEST(Profile, EndsWithOptionsThatWork) {
+  ProfiledNet net;
+  const Profile report = profile([&] { net.loss(16).backward(); });
+  const std::string advice = report.advice();
+  const std::string start = "slimgrad::Scope scope({.budget_bytes = slimgrad::parse_bytes(\"";
+  ASSERT_NE(advice.find(start), std::string::npos) << advice;
+  const std::string rest = advice.substr(advice.find(start) + start.size());
+  const Scope scope({.budget_bytes = parse_bytes(rest.substr(0, rest.find('"')))});
+  scope.run([&] { return net.loss(16); }).backward();
+  EXPECT_LT(scope.stats().peak_bytes, report.peak_bytes);
+  EXPECT_EQ(scope.stats().over_budget_bytes, 0);
+}
+
+TEST(Profile, SuggestsTilesWhereTheStepSaysThatTheyReachLess) {
+  using namespace detail;
+  ProfiledNet net;
+  StepLog log;
+  StepObserver observer(log, at::kCPU, {});
+  Scope({.budget_bytes = kMinBudget}).run([&] { return net.loss(16); }).backward();
+  ObservedStep step = observer.finish({});
+  const auto last_line = [&] {
+    Profile report = describe_as_plain(step);
+    add_predictions(report, step, {.recorded = &step}, {Audience::Kind::kCommand, "train.py"});
+    return report.advice().substr(report.advice().rfind('\n') + 1);
+  };
+  EXPECT_EQ(last_line().find("--inexact"), std::string::npos);
+  step.scoped.front().tiled_budget_bytes = 100_KiB;
+  EXPECT_TRUE(last_line().starts_with("  slimgrad run --budget 115KiB --inexact train.py  # or --limit "))
+      << last_line();
+}
+
+TEST(Profile, TheWordsInItsTableCanBeParsed) {
+  EXPECT_EQ(parse_bytes(format_bytes(kMinBudget)), kMinBudget);
+  EXPECT_EQ(parse_bytes(" Auto\n"), kAutoLimit);
+  EXPECT_THROW(detail::parse_size("min"), c10::ValueError);
+  EXPECT_THROW(Scope({.limit_bytes = parse_bytes("min")}), c10::ValueError);
 }
 
 TEST(Profile, EscapesTextAndAttributes) {
