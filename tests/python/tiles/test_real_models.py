@@ -17,7 +17,13 @@ import slimgrad
 
 WORDS, IDS = 8192, torch.randint(8192, (2, 160), generator=torch.Generator().manual_seed(0))
 LOGITS_BYTES = IDS.numel() * WORDS * 4
-SIZES = dict(vocab_size=WORDS, hidden_size=32, intermediate_size=96, num_hidden_layers=2, num_attention_heads=2)
+SIZES = {
+    "vocab_size": WORDS,
+    "hidden_size": 32,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**SIZES, tie_word_embeddings=True),
     "soft_capped": lambda: transformers.Gemma2Config(**SIZES, num_key_value_heads=1, head_dim=16),
