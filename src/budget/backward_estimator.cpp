@@ -179,7 +179,8 @@ class DryRun {
     ska::flat_hash_map<GraphNode*, int> waiting;
     std::priority_queue<std::pair<uint64_t, GraphNode*>> ready;
     for (GraphNode* node : nodes) {
-      if ((waiting[node] = states_[node].producers) == 0) ready.emplace(node->sequence_nr(), node);
+      waiting[node] = states_[node].producers;
+      if (waiting[node] == 0) ready.emplace(node->sequence_nr(), node);
     }
     std::vector<GraphNode*> order;
     while (!ready.empty()) {

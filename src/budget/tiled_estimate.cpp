@@ -74,12 +74,12 @@ TileRole tile_role_of(const Call& call, Arguments results) {
 std::optional<int64_t> least_tiled_budget(plan::Trace trace, std::span<const TileRole> roles, int64_t exact_bytes) {
   const std::vector<WideChain> chains = find_chains(trace, roles, exact_bytes / kNarrowing);
   if (chains.empty() && std::ranges::count(roles, TileRole::kRunsInSlabs) == 0) return std::nullopt;
+  const auto op_count = static_cast<plan::OpId>(trace.ops.size());
   for (const WideChain& chain : chains) {
     for (const plan::ValueId id : chain.values) {
       plan::Value& value = trace.values[id];
       const bool is_held = value.released == plan::kNever;
-      const auto end = is_held ? static_cast<plan::OpId>(trace.ops.size())
-                               : std::min<plan::OpId>(value.released, std::ssize(trace.ops));
+      const plan::OpId end = std::min(value.released, op_count);
       for (plan::OpId op = is_held ? 0 : value.producer; op < end; ++op) {
         lower(trace.ops[op].baseline, op >= value.producer ? value.bytes : 0, is_held ? value.bytes : 0);
       }
@@ -88,7 +88,7 @@ std::optional<int64_t> least_tiled_budget(plan::Trace trace, std::span<const Til
   }
   for (const WideChain& chain : chains) {
     // The operator after the last may hold what is left of a loss.
-    const plan::OpId end = std::min<plan::OpId>(chain.last + 2, std::ssize(trace.ops));
+    const plan::OpId end = std::min(chain.last + 2, op_count);
     for (plan::OpId op = chain.first; op < end; ++op) {
       trace.ops[op].baseline = trace.ops[chain.first - 1].baseline;
       trace.ops[op].workspace_bytes = 0;

@@ -120,10 +120,10 @@ ChainBuilder::Results ChainBuilder::index() {
     if (picks_elements) columns = indices.back().reshape({-1, 1}).to(device_);
   }
   const auto* const first = rows.const_data_ptr<int64_t>();
-  ExpressionPtr picked = picked_rows(reshaped(input(self), matrix_sizes), {first, first + rows.numel()});
+  const ExpressionPtr picked = picked_rows(reshaped(input(self), matrix_sizes), {first, first + rows.numel()});
   at::DimVector sizes(rows.sizes());
   sizes.append(self.sizes().begin() + indices.size(), self.sizes().end());
-  return finish(reshaped(picks_elements ? gathering(std::move(picked), 1, columns) : std::move(picked), sizes));
+  return finish(reshaped(picks_elements ? gathering(picked, 1, columns) : picked, sizes));
 }
 
 ChainBuilder::Results ChainBuilder::scatter_add() {

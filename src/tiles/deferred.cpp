@@ -96,7 +96,7 @@ bool Deferred::may_write(const at::Tensor& tensor, const Expression& result) con
 
 void Deferred::write(const at::Tensor& tensor, ExpressionPtr expression, const HeldInputs& inputs) {
   if (base_.defined()) {
-    of(base_)->write(base_, reshaped(std::move(expression), base_.sizes()), inputs);
+    of(base_)->write(base_, reshaped(expression, base_.sizes()), inputs);
     tensor.grad_fn();  // autograd renews a view's history only when it is asked for
     return;
   }

@@ -97,13 +97,13 @@ int64_t selected_dim(const Expression& select);
 
 // These are in views.cpp.
 
-ExpressionPtr reshaped(ExpressionPtr input, at::IntArrayRef sizes);
+ExpressionPtr reshaped(const ExpressionPtr& input, at::IntArrayRef sizes);
 
 /// The view that `like` is of a contiguous `base`. Null if it has overlaps or runs over the ends of rows.
-ExpressionPtr strided(ExpressionPtr base, const at::Tensor& like);
+ExpressionPtr strided(const ExpressionPtr& base, const at::Tensor& like);
 
 /// Some positions along the first dimension.
-ExpressionPtr picked_rows(ExpressionPtr input, std::vector<int64_t> rows);
+ExpressionPtr picked_rows(const ExpressionPtr& input, std::vector<int64_t> rows);
 
 /// Dropout's noise, from one bit an element.
 ExpressionPtr dropout_noise(ExpressionPtr bits, at::IntArrayRef sizes, at::ScalarType dtype, double p);

@@ -11,8 +11,8 @@ namespace slimgrad::detail::tiles {
 namespace {
 
 constexpr int64_t kFewRows = 192;
-constexpr int64_t kLeastLargeWeight = int64_t{1} << 20;  // elements
-constexpr int64_t kCachedElements = int64_t{1} << 17;
+constexpr int64_t kLeastLargeWeight = 1'000'000;  // elements
+constexpr int64_t kCachedElements = 131'072;
 constexpr int64_t kPiecesInFloat = 8;  // so that the copies in float32 stay small
 
 // oneDNN copies only its second factor, so the two change places.

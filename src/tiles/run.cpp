@@ -5,6 +5,7 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
+#include <slimgrad/bytes.h>
 
 #include "tiles/products.h"
 #include "torch/graph.h"
@@ -17,7 +18,7 @@ namespace {
 using Kind = Expression::Kind;
 using torch::autograd::variable_list;
 
-constexpr int64_t kLargestBiasBytes = int64_t{1} << 20;
+constexpr int64_t kLargestBiasBytes = 1_MiB;
 
 class TileNode final : public GraphNode {
  public:
@@ -187,7 +188,7 @@ class TileRunner {
   }
 
   static at::Tensor read(BlockState& state, const Box& box, bool differentiates) {
-    const at::Tensor values = box.of(state.values);
+    at::Tensor values = box.of(state.values);
     if (!differentiates) return values;
     return TileNode::attach(values, {}, [&state, box](const at::Tensor& gradient) {
       state.arrived.emplace_back(box, gradient);

@@ -173,8 +173,9 @@ class PickedRows final : public Expression {
   // Rows that lie close together are computed in one go, with those between them.
   [[nodiscard]] int64_t end_of_stretch(int64_t i, int64_t last) const {
     constexpr int64_t kLongestStep = 4;
-    while (++i < last && rows_[i] >= rows_[i - 1] && rows_[i] - rows_[i - 1] <= kLongestStep) continue;
-    return i;
+    int64_t end = i + 1;
+    while (end < last && rows_[end] >= rows_[end - 1] && rows_[end] - rows_[end - 1] <= kLongestStep) ++end;
+    return end;
   }
 
   std::vector<int64_t> rows_;
@@ -182,15 +183,15 @@ class PickedRows final : public Expression {
 
 }  // namespace
 
-ExpressionPtr reshaped(ExpressionPtr input, at::IntArrayRef sizes) {
+ExpressionPtr reshaped(const ExpressionPtr& input, at::IntArrayRef sizes) {
   return std::make_shared<Reshape>(input, sizes);
 }
 
 // The base is reshaped to a grid that has a dimension for each of the view's strides, and one for what is left over.
-ExpressionPtr strided(ExpressionPtr base, const at::Tensor& like) {
+ExpressionPtr strided(const ExpressionPtr& base, const at::Tensor& like) {
   int64_t outer_stride = c10::multiply_integers(base->sizes);
   if (like.numel() == 0) return nullptr;
-  if (like.is_contiguous() && like.numel() == outer_stride) return reshaped(std::move(base), like.sizes());
+  if (like.is_contiguous() && like.numel() == outer_stride) return reshaped(base, like.sizes());
 
   at::DimVector by_stride(like.dim());
   std::iota(by_stride.begin(), by_stride.end(), 0);
@@ -210,10 +211,10 @@ ExpressionPtr strided(ExpressionPtr base, const at::Tensor& like) {
   }
   grid.push_back(outer_stride);
   corner.push_back(like.storage_offset() % outer_stride);
-  return std::make_shared<Window>(reshaped(std::move(base), grid), like.sizes(), std::move(along), std::move(corner));
+  return std::make_shared<Window>(reshaped(base, grid), like.sizes(), std::move(along), std::move(corner));
 }
 
-ExpressionPtr picked_rows(ExpressionPtr input, std::vector<int64_t> rows) {
+ExpressionPtr picked_rows(const ExpressionPtr& input, std::vector<int64_t> rows) {
   at::DimVector sizes = input->sizes;
   sizes[0] = std::ssize(rows);
   return std::make_shared<PickedRows>(input, sizes, std::move(rows));

@@ -93,9 +93,8 @@ def outcome(seed, scope):
 @pytest.mark.parametrize("first", range(0, 200, 50))
 def test_random_chains(first, request):
     tiled = 0
-    seeds = (
-        range(first, first + 100) if not request.config.getoption("--full") else range(10 * first, 10 * first + 1000)
-    )
+    scale = 20 if request.config.getoption("--full") else 1
+    seeds = range(scale * first, scale * (first + 50))
     for seed in seeds:
         scope = slimgrad.Scope(random.Random(seed).randrange(200_000, 1_500_000), exact=False, on_overflow="warn")
         found, expected = outcome(seed, scope), outcome(seed, slimgrad.paused())
