@@ -59,10 +59,10 @@ double recording_seconds(const plan::Trace& trace, const ObservedStep& timed,
     const bool is_recorded = is_skipped.empty() || !is_skipped[id];
     if (is_recorded && (timed.device.is_cpu() || trace.ops[id].seconds <= launch_seconds)) ++operators;
   }
-  // In Python's modules, each weight costs about as much as another operator.
+  // In Python's modules, each weight costs about as much as two more operators.
   const auto weights = std::ranges::count(trace.values, plan::kNone, &plan::Value::producer);
   const double weights_per_operator = static_cast<double>(weights) / static_cast<double>(trace.ops.size());
-  return operators * (1 + weights_per_operator) * timed.overheads.seconds_per_operator;
+  return operators * (1 + 2 * weights_per_operator) * timed.overheads.seconds_per_operator;
 }
 
 /// Of the checksums that are taken when saved tensors are evicted. Those of replays are part of the replays' time.
