@@ -50,9 +50,9 @@ int64_t ScratchFile::extend(int64_t bytes) {
   return std::exchange(size_bytes_, size_bytes_ + bytes);
 }
 
+// Punching a hole would give the blocks up, and on some file systems would wait for the disk to trim them.
 bool ScratchFile::discard(int64_t offset, int64_t bytes) const {
-  constexpr int kPunch = FALLOC_FL_PUNCH_HOLE + FALLOC_FL_KEEP_SIZE;
-  return fallocate(descriptor_, kPunch, offset, bytes) != 0 || fallocate(descriptor_, 0, offset, bytes) == 0;
+  return fallocate(descriptor_, FALLOC_FL_ZERO_RANGE, offset, bytes) == 0 || errno == EOPNOTSUPP;
 }
 
 bool ScratchFile::is_in_memory() const {

@@ -24,7 +24,7 @@ class ScratchFile {
 
   /// Whether `extend` has been able to set blocks aside, so that no write to them can find the disk full.
   [[nodiscard]] bool is_reserved() const { return is_reserved_; }
-  /// Forgets what a range holds, so that it is never written out, and keeps its blocks. False if they were lost.
+  /// Where the system can, forgets what a range holds, so that it is never written out. False if its blocks were lost.
   [[nodiscard]] bool discard(int64_t offset, int64_t bytes) const;
 
   /// For mapping it.

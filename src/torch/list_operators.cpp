@@ -39,7 +39,7 @@ void run_in_parts(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
       } else if (part[i].isList() && !part[i].toListRef().empty()) {
         c10::impl::GenericList one(arguments[i].toList().elementType());
         one.push_back(arguments[i].toListRef()[position]);
-        part[i] = std::move(one);
+        part[i] = one;
       }
     }
     op.callBoxed(part);

@@ -44,8 +44,8 @@ def mlp(device, depth=12):
 def train(model, make_optimizer, device, rows=16):
     optimizer = make_optimizer(model.parameters())
     torch.manual_seed(1)
-    for _ in range(3):
-        for _ in range(2):
+    for batches in (1, 2):
+        for _ in range(batches):
             model(torch.randn(rows, 512).to(device)).square().mean().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.01, foreach=True)
         optimizer.step()

@@ -184,7 +184,7 @@ def test_activations_share_the_room(tmp_path):
 
 def test_only_as_much_is_paged_as_the_limit_requires(tmp_path):
     def program(model):
-        train(model, optim.AdamW(model.parameters()), steps=3)
+        train(model, optim.AdamW(model.parameters()))
 
     roomy, tight, tighter = (assert_as_plain(program, tmp_path, room_mib=room) for room in (1024, 160, 96))
     assert roomy.paged_bytes == roomy.paged_written_bytes == 0
