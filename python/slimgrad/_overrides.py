@@ -78,7 +78,7 @@ def _compile(compile_graph: _Function, backend: Any, graph: torch.fx.GraphModule
             configured.config = inductor_options | backend.config
         return compile_graph(configured, graph, examples, **options)
 
-    return _backend.compile_for_scopes(bound, graph, examples, backend.compiler_name == "inductor")
+    return _backend.compile_for_scopes(bound, graph, examples, isinstance(backend, torch._TorchCompileInductorWrapper))
 
 
 @_overrides("is_leaf_module", torch.fx.Tracer)

@@ -314,7 +314,7 @@ def test_inductor():
     assert equal(state, expected)
 
 
-def test_images_pass_inductors_cuts_in_channels_last_only_where_no_view_can_tell():
+def test_images_pass_inductors_cuts_in_channels_last_only_where_no_view_can_tell(monkeypatch):
     class Flat(nn.Module):
         def forward(self, x):
             return x.view(len(x), -1)
@@ -326,11 +326,11 @@ def test_images_pass_inductors_cuts_in_channels_last_only_where_no_view_can_tell
     _, expected = train(copy.deepcopy(model), None, inputs)
     graphs = []
 
-    def backend(graph, examples):
+    def compile_sooner(graph, examples, **_):
         graphs.append(graph)
         return aot_eager(graph, examples)
 
-    backend.__name__ = "inductor"  # it is given the same graphs, and compiles them much sooner
-    _, state = train(model, WAYS["compile(slim)"](model, "min", backend=backend), inputs)
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_sooner)
+    _, state = train(model, WAYS["compile(slim)"](model, "min", backend="inductor"), inputs)
     assert ["channels_last" in graph.code for graph in graphs] == [True, True, False, False]
     torch.testing.assert_close(state, expected)
