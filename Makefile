@@ -90,7 +90,9 @@ ifeq ($(DEVICE),cpu)
 bench: build .venv/dev.stamp
 	python benchmarks/training.py
 	python benchmarks/setups.py
+	python benchmarks/tiles.py
 	python benchmarks/offload.py
+	python benchmarks/paging.py
 	python benchmarks/overhead.py
 	python benchmarks/scaling.py
 	python benchmarks/forecasts.py

@@ -201,6 +201,8 @@ std::ostream& operator<<(std::ostream& out, const ScopeStats& stats) {
                                       {"  recomputed", format_bytes(stats.recomputed_bytes)},
                                       {"  offloaded", format_bytes(stats.offloaded_bytes)},
                                       {"tiled", format_bytes(stats.tiled_bytes)},
+                                      {"paged out", format_bytes(stats.paged_bytes)},
+                                      {"written by paging", format_bytes(stats.paged_written_bytes)},
                                       {"recomputed operators", std::to_string(stats.recomputed_ops)},
                                       {"recompute time", seconds.str()}},
                                      "lr");

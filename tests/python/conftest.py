@@ -19,6 +19,15 @@ def full(request):
     return request.config.getoption("--full")
 
 
+@pytest.fixture
+def one_thread():
+    """The profiler misses what a kernel's other threads allocate, and a budget counts that too."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -20,7 +20,7 @@ def settle(program, budget):
 
 
 @pytest.mark.filterwarnings("ignore:slimgrad")
-def test_any_budget_is_met_or_refused_with_one_that_is(full):
+def test_any_budget_is_met_or_refused_with_one_that_is(full, one_thread):
     refusals = []
     for seed in range(200 if full else 24):
         program = random_loops.generate(seed)
