@@ -59,8 +59,10 @@ test-full: test-cpp test-accelerator
 test-cpp: build
 	ctest --test-dir $(BUILD) --output-on-failure
 
+# Status 5 means that PYTEST_FLAGS has selected no test of that part.
 test-python: build .venv/dev.stamp
-	$(PYTEST) -n $(TEST_JOBS) --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+	$(PYTEST) -n $(TEST_JOBS) --dist loadfile --no-loadscope-reorder -m 'not alone' $(PYTEST_FLAGS) || [ $$? = 5 ]
+	$(PYTEST) -m alone tests/python/paging $(PYTEST_FLAGS) || [ $$? = 5 ]
 
 # A process has one accelerator, so the tests on the host-backed one run in their own.
 test-accelerator: build .venv/dev.stamp

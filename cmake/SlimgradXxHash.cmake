@@ -1,6 +1,8 @@
 # Links the target slimgrad to xxHash: the system's library, which apt and dnf depend on, or else a download.
 
-find_library(SLIMGRAD_XXHASH_LIBRARY NAMES libxxhash.so.0 xxhash)
+# With conda's compiler, CMake doesn't look in the system's folders by itself.
+find_library(SLIMGRAD_XXHASH_LIBRARY NAMES libxxhash.so.0 xxhash
+  PATHS /usr/lib/${CMAKE_SYSTEM_PROCESSOR}-linux-gnu /usr/lib64)
 set(_xxh3 XXH3_64bits_withSeed)
 if(SLIMGRAD_XXHASH_LIBRARY)
   target_link_libraries(slimgrad PRIVATE "${SLIMGRAD_XXHASH_LIBRARY}")

@@ -46,7 +46,7 @@ struct ScopeOptions {
   std::optional<int64_t> budget_bytes = std::nullopt;
   /// Instead of a budget: the most that the process may hold on the device in all (on the CPU, resident memory).
   std::optional<int64_t> limit_bytes = std::nullopt;
-  /// "cpu" (from an accelerator to host memory) or a folder: a third place for a saved tensor, used under a budget
+  /// "cpu" (from an accelerator to host memory) or a folder: where a saved tensor may wait, used under a budget
   /// where that is cheaper than recomputing it. Under a limit, what the scope manages may wait there too.
   std::optional<std::string> offload = std::nullopt;
   /// Saved tensors are always checked when they are recomputed. This checks every step on the way too, so that an

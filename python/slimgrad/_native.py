@@ -18,7 +18,7 @@ if importlib.util.find_spec("torch") is None:
 import torch
 
 from ._build.cache import cached_build
-from ._build.cmake_build import say
+from ._build.cmake_build import say, users_options
 from ._build.identity import name_of_build
 from ._build.toolchain import BuildError
 
@@ -52,7 +52,7 @@ def _load() -> ModuleType:
     name = name_of_build(version, torch.version.git_version, torch_folder)
     if (_PACKAGE / _FILE_NAME).exists():
         return _load_developers_build(name)
-    if (prebuilt := _PACKAGE / "_prebuilt" / name).is_dir():
+    if (prebuilt := _PACKAGE / "_prebuilt" / name).is_dir() and not users_options():
         try:
             return _load_from(prebuilt)
         except ImportError as error:  # the wheel may be from a system with a newer C++ library

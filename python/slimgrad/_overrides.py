@@ -155,14 +155,29 @@ def _reduce(reduce: _Function, module: nn.Module) -> Any:
     return rebuild, ({name: value for name, value in attributes.items() if name not in state}, *rest), state
 
 
-# DDP's buckets, and a BudgetError on some ranks only. See _ranks.py.
+# Optimiser state that is made before a step.
+
+
+@_overrides("__init__", torch.optim.Optimizer)
+def _make_optimizer(initialise: _Function, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+    initialise(optimizer, *args, **kwargs)
+    _paging.note_optimizer(optimizer)
+
+
+@_overrides("__init__", torch.optim.Adagrad)
+def _make_adagrad(initialise: _Function, optimizer: torch.optim.Adagrad, *args: Any, **kwargs: Any) -> None:
+    with _scope.paging_new_state():
+        initialise(optimizer, *args, **kwargs)
+
+
+# DDP's buckets, which are as large as the gradients, and a BudgetError on some ranks only. See _ranks.py.
 
 
 @_overrides("__init__", DistributedDataParallel)
 def _wrap(
     initialise: _Function, wrapper: DistributedDataParallel, module: nn.Module, *args: Any, **kwargs: Any
 ) -> None:
-    with _scope.paging_buckets_of(module):
+    with _scope.paging_results_with(module.parameters() if isinstance(module, nn.Module) else ()):
         initialise(wrapper, module, *args, **kwargs)
 
 
@@ -171,7 +186,7 @@ def _pre_forward(pre_forward: _Function, wrapper: DistributedDataParallel, /, *a
     _ranks.before_forward(wrapper)
     if wrapper._has_rebuilt_buckets:
         return pre_forward(wrapper, *args, **kwargs)
-    with _scope.paging_buckets_of(wrapper.module):
+    with _scope.paging_results_with(wrapper.module.parameters()):
         return pre_forward(wrapper, *args, **kwargs)
 
 

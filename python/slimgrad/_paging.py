@@ -12,6 +12,14 @@ from ._optimizers import tensors_of
 from ._places import Place, to_places
 
 _open_births: "weakref.WeakSet[_C.paging.Births]" = weakref.WeakSet()
+_optimizers: "weakref.WeakValueDictionary[int, torch.optim.Optimizer]" = weakref.WeakValueDictionary()
+# By optimiser. One whose step raises leaves its entry until its next step, or until `paged` is entered.
+open_steps: "weakref.WeakKeyDictionary[torch.optim.Optimizer, _C.paging.ResultsManaged]" = weakref.WeakKeyDictionary()
+
+
+def note_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    """Its state may exist before its first step: Adagrad's does, and so does one that is loaded."""
+    _optimizers[id(optimizer)] = optimizer
 
 
 class Managed:
@@ -24,10 +32,17 @@ class Managed:
     def add(self, owner: nn.Module | torch.optim.Optimizer) -> None:
         self._owners[id(owner)] = owner
 
+    def __contains__(self, owner: object) -> bool:
+        return id(owner) in self._owners
+
     def tensors(self) -> list[torch.Tensor]:
         found: list[torch.Tensor] = []
         for owner in list(self._owners.values()):
             found += [*owner.parameters(), *owner.buffers()] if isinstance(owner, nn.Module) else tensors_of(owner)
+        if others := [each for each in list(_optimizers.values()) if each not in self and vars(each).get("state")]:
+            managed = set(map(id, found))
+            for tensors in map(tensors_of, others):
+                found += [] if managed.isdisjoint(map(id, tensors)) else tensors
         return found
 
 
@@ -37,6 +52,7 @@ class _Paged(_C.Block, contextlib.ContextDecorator):
 
     @runs_eagerly
     def _open(self) -> "_C.paging.Births":
+        open_steps.clear()
         births = _C.paging.Births(*self._places)
         _open_births.add(births)
         return births

@@ -18,7 +18,7 @@ def _to_one_place(place: object) -> bytes | None:
     if isinstance(place, torch.device) and place.type == "cpu":
         return b"cpu"
     if isinstance(place, os.PathLike):
-        return os.fsencode(os.path.abspath(place))  # even one that is called cpu
+        return os.fsencode(os.path.abspath(os.path.expanduser(place)))  # even one that is called cpu
     if isinstance(place, str):
         word = place.strip().lower()
         if word == "cpu":

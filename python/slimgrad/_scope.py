@@ -8,7 +8,7 @@ import numbers
 import re
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -19,7 +19,7 @@ from ._checks import check_flags
 from ._compiling import runs_eagerly, scopes_by_key
 from ._native import _C
 from ._optimizers import bytes_of_next_step, most_bytes_of_next_step, tensors_of
-from ._paging import Managed
+from ._paging import Managed, open_steps
 from ._places import Place, to_places
 
 Size = int | str | None
@@ -49,7 +49,9 @@ def _to_bytes(argument: str, size: object, word: str, word_bytes: int) -> int | 
     is_whole = isinstance(size, numbers.Integral) or (isinstance(size, float) and size.is_integer() and size >= 1024)
     if isinstance(size, str) or (is_whole and not isinstance(size, bool)):
         with contextlib.suppress(ValueError):
-            return _C.scope.parse_bytes(size if isinstance(size, str) else str(int(size)))  # type: ignore[call-overload]
+            count = _C.scope.parse_bytes(size if isinstance(size, str) else str(int(size)))  # type: ignore[call-overload]
+            if count > 0:  # or it stands for the other argument's word
+                return count
     raise ValueError(
         f"slimgrad: {argument}={size!r} is not a size. Give a positive whole number of bytes, a string such as "
         f'"2GiB", "1.5 GB", "512m" or "2g" (GB is 10^9; GiB and a bare G are 2^30), "{word}", or None.'
@@ -89,10 +91,6 @@ def _load_scope(
 _limited_scopes: "weakref.WeakSet[Scope]" = weakref.WeakSet()
 
 
-# By optimiser. One whose step raises leaves its entry until its next step, which does no harm.
-_paged_steps: "weakref.WeakKeyDictionary[torch.optim.Optimizer, _C.paging.ResultsManaged]" = weakref.WeakKeyDictionary()
-
-
 def _scope_that_pages(weights: list[torch.Tensor]) -> "Scope | None":
     return next((scope for scope in list(_limited_scopes) if _C.paging.pages_any(scope._native, weights)), None)
 
@@ -111,23 +109,27 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         for scope in scopes:
             scope._native.check_room_for_optimizer(device, size, type(optimizer).__name__)
     if pager is not None:
-        _paged_steps[optimizer] = step
+        open_steps[optimizer] = step
 
 
 @runs_eagerly
 def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if not torch.compiler.is_compiling() and _paged_steps:
-        _paged_steps.pop(optimizer, None)
+    if not torch.compiler.is_compiling() and open_steps:
+        open_steps.pop(optimizer, None)
 
 
 @contextlib.contextmanager
-def paging_buckets_of(module: object) -> Iterator[None]:
-    """DDP's buckets are as large as the gradients, so what it makes meanwhile is paged with `module`."""
-    scope = (
-        _scope_that_pages([*module.parameters()]) if _limited_scopes and isinstance(module, torch.nn.Module) else None
-    )
+def paging_results_with(weights: Iterable[object]) -> Iterator[None]:
+    """What is made meanwhile is paged if `weights` are."""
+    tensors = [weight for weight in weights if isinstance(weight, torch.Tensor)] if _limited_scopes else []
+    scope = _scope_that_pages(tensors)
     with contextlib.closing(_C.paging.ResultsManaged(scope._native)) if scope else contextlib.nullcontext():
         yield
+
+
+def paging_new_state() -> contextlib.AbstractContextManager[None]:
+    """For an optimiser's constructor, whose weights may come from a generator that can't be looked into."""
+    return paging_results_with(tensor for scope in list(_limited_scopes) for tensor in scope._managed.tensors())
 
 
 @functools.cache
@@ -147,7 +149,7 @@ class Scope(_C.Block):
             for only the savings that cost next to nothing.
         limit: Instead of a budget, the most that the process may hold on the device in all (on the CPU, resident
             memory), or "auto" for what the device or the container has.
-        offload: "cpu" (from an accelerator to host memory) or a folder: a third place for a saved tensor, used under
+        offload: "cpu" (from an accelerator to host memory) or a folder: where a saved tensor may wait, used under
             a budget where that is cheaper than recomputing it. Under a limit, the weights, gradients and optimiser
             state that the scope manages may wait there too: with ("cpu", folder), in host memory and then the folder.
         verify: Checks every replayed operator, and not only saved tensors, so that an error names the first to differ.

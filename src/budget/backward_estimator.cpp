@@ -65,7 +65,8 @@ class DryRun {
     bool is_view = false;
   };
 
-  explicit DryRun(Caution caution) : caution_(caution) {}
+  DryRun(Caution caution, const std::unordered_set<const c10::TensorImpl*>& paged_weights)
+      : caution_(caution), paged_weights_(&paged_weights) {}
 
   /// Returns the nodes that `roots` lead to, but the weights', in order. Of those from before `start` it takes only so
   /// many, or the steps of separately slimmed blocks would each walk through all the blocks before them.
@@ -216,6 +217,9 @@ class DryRun {
     state.gradients.resize(std::max<size_t>(state.gradients.size(), edge.input_nr + 1));
     Gradient& sum = state.gradients[edge.input_nr];
     const bool is_first = !sum.block;
+    const bool is_paged =
+        !paged_weights_->empty() && paged_weights_->contains(leaf_summed_at(edge).unsafeGetTensorImpl());
+    if (is_paged && !is_first) sum.block = allocate(gradient_bytes(*edge.function, edge.input_nr)).block;
     if (!gradient.block) {
       state.is_passed_by = true;
     } else if (is_first) {
@@ -223,10 +227,18 @@ class DryRun {
     } else if (sum.block.use_count() > 1 || sum.is_view) {  // else the engine adds in place
       sum = allocate(gradient_bytes(*edge.function, edge.input_nr));
     }
-    if (--state.producers > 0) return;
+    if (--state.producers > 0) {
+      if (is_paged && sum.block) sum.block = allocate(0).block;
+      return;
+    }
     const at::Tensor weight = leaf_of(*edge.function);
     if (!weight.defined() || !sum.block) return;
-    if (weight.grad().defined()) {
+    if (is_paged) {
+      if (!weight.grad().defined() && (sum.block.use_count() > 1 || !sum.whole)) {
+        allocate(gradient_bytes(*edge.function, 0));
+      }
+      sum = {};
+    } else if (weight.grad().defined()) {
       accumulated_ += is_first ? gradient_bytes(*edge.function, 0) : 0;
       sum = {};
     } else if (sum.block.use_count() > 1 || !sum.whole) {
@@ -235,6 +247,7 @@ class DryRun {
   }
 
   Caution caution_;
+  const std::unordered_set<const c10::TensorImpl*>* paged_weights_;
   int64_t live_ = 0;
   int64_t peak_ = 0;
   int64_t accumulated_ = 0;
@@ -298,7 +311,7 @@ BackwardEstimator::Estimate BackwardEstimator::estimate(const plan::Trace& trace
   }
 
   std::vector<Bytes> bytes(op_count);
-  DryRun run(caution);
+  DryRun run(caution, paged_weights_);
   const std::vector<GraphNode*> nodes = run.discover(std::move(roots), start_);
   const int64_t loss_count = std::ranges::count_if(nodes, [&](GraphNode* node) { return run.is_loss(*node); });
   run.prune(nodes, filter);

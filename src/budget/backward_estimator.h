@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "budget/node_probe.h"
@@ -40,6 +41,9 @@ class BackwardEstimator {
   /// Tells the leaves by which a backward differentiates. If it is null or selects none, that is all of them.
   using LeafFilter = std::function<bool(const at::Tensor& leaf)>;
 
+  /// These weights' gradients count only while they are made or added to. See Note [Paging on demand].
+  void leave_out_gradients_of(std::unordered_set<const c10::TensorImpl*> weights) { paged_weights_.merge(weights); }
+
   /// Notes the node, if any, that `op` gave to `result`. It doesn't keep the node alive.
   void add(plan::OpId op, const OpRule& rule, const at::Tensor& result, bool may_probe);
 
@@ -71,6 +75,7 @@ class BackwardEstimator {
   GraphMark start_;
   std::vector<Entry> nodes_;
   std::unordered_map<size_t, std::optional<NodeBytes>> probed_;  // one for all nodes of a kind and of the same sizes
+  std::unordered_set<const c10::TensorImpl*> paged_weights_;
   int64_t open_result_bytes_ = 0;
 };
 

@@ -113,6 +113,10 @@ class MemoryProfile {
     std::optional<int64_t> more_backwards_bytes;
   };
 
+  void leave_out_gradients_of(std::unordered_set<const c10::TensorImpl*> paged_weights) {
+    estimator_.leave_out_gradients_of(std::move(paged_weights));
+  }
+
   /// Fills in the backward baselines of the tape's trace, from the graph or from a measured step just like it.
   Unknowns estimate_backward(Tape& tape, Outlook outlook) const;
   static void copy_backward(Tape& tape, const plan::Trace& measured);

@@ -6,12 +6,15 @@
 
 #include "paging/device_pager.h"
 #include "paging/host_pager.h"
+#include "paging/waiting_gradients.h"
 #include "torch/autograd_state.h"
+#include "torch/table_lookups.h"
 
 namespace slimgrad::detail {
 namespace {
 
 thread_local std::weak_ptr<std::shared_ptr<Place>> place_of_results;
+thread_local BackwardId backward_of_results = BackwardId::kNone;  // an optimiser may step in a gradient's hook
 
 class Router final : public OperandListener {
  public:
@@ -25,6 +28,7 @@ class Router final : public OperandListener {
   }
 
   std::unique_ptr<Use> before_kernel(const Kernel& kernel) override {
+    manage_waiting_gradients(kernel);
     auto on_host =
         kernel.operands.empty() || Reclaimer::installed() == nullptr ? nullptr : HostPager::instance().use(kernel);
     auto on_device = kernel.accelerator && DevicePager::exists(*kernel.accelerator)
@@ -35,9 +39,11 @@ class Router final : public OperandListener {
   }
 
   void after_operator(const at::Tensor& result, Result kind, bool is_nested) override {
-    if (is_in_backward()) return;
-    if (const auto place = place_of_results.lock(); place && (suspensions == 0 || !c10::GradMode::is_enabled())) {
+    const auto place = current_backward() == backward_of_results ? place_of_results.lock() : nullptr;
+    if (place && (suspensions == 0 || !c10::GradMode::is_enabled())) {
       if (kind != Result::kViewed && !is_nested) Pager::of(result.device()).manage(result, *place);
+    } else if (is_in_backward()) {
+      if (!is_nested) note_result_of_backward(result);
     } else if (const auto birthplace = this->birthplace()) {
       Pager::of(result.device()).give_birth(result, kind, is_nested, birthplace);
     }
@@ -84,7 +90,16 @@ Pager& Pager::of(c10::Device device) {
   return DevicePager::instance(device);
 }
 
+std::shared_ptr<Place> place_of(const at::Tensor& tensor) {
+  if (!is_large(tensor)) return nullptr;
+  const bool has_pager = tensor.is_cpu() ? Reclaimer::installed() != nullptr : DevicePager::exists(tensor.device());
+  if (!has_pager) return nullptr;
+  Pager& pager = Pager::of(tensor.device());
+  return pager.has_homes() ? pager.destination_of(tensor) : nullptr;
+}
+
 class OperatorsWatched {
+  LookupsInParts lookups_;
   ListsInParts in_parts_;
   OperandWatch watch_{Router::instance(), OperandWatch::Events::kOperators};
 };
@@ -120,6 +135,7 @@ BirthsSuspended::~BirthsSuspended() {
 ResultsManaged::ResultsManaged(std::shared_ptr<Place> place)
     : place_(std::make_shared<std::shared_ptr<Place>>(std::move(place))) {
   place_of_results = place_;
+  backward_of_results = current_backward();
 }
 
 }  // namespace slimgrad::detail

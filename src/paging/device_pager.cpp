@@ -167,6 +167,12 @@ bool DevicePager::manage(const at::Tensor& tensor, const std::shared_ptr<Place>&
   return true;
 }
 
+std::shared_ptr<Place> DevicePager::destination_of(const at::Tensor& tensor) {
+  const Locked locked(*this);
+  const EntryPtr entry = find(tensor);
+  return entry ? entry->place.lock() : nullptr;
+}
+
 void DevicePager::manage_gradient(const at::Tensor& leaf) {
   const Locked locked(*this);
   const EntryPtr weight = find(leaf);

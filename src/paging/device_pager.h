@@ -27,6 +27,7 @@ class DevicePager final : public Pager, public DeviceReclaimer {
   static bool exists(c10::Device device);
 
   bool manage(const at::Tensor& tensor, const std::shared_ptr<Place>& place) override;
+  std::shared_ptr<Place> destination_of(const at::Tensor& tensor) override;
   void manage_gradient(const at::Tensor& leaf) override;
   void give_birth(const at::Tensor& result, OperandListener::Result kind, bool is_nested,
                   const std::shared_ptr<Place>& place) override;

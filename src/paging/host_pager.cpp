@@ -9,6 +9,7 @@
 
 #include "memory/cpu_allocator.h"
 #include "memory/limit.h"
+#include "memory/proc_file.h"
 #include "memory/resident.h"
 #include "paging/checkpoint_pages.h"
 #include "torch/autograd_state.h"
@@ -21,8 +22,6 @@ namespace {
 
 // The last few operands are likely to be the next kernel's too, as in an optimiser, so they go last.
 constexpr int64_t kRecentOperands = 12;
-// Linux allows a process 65,530 mappings. The page pool may take half, and a home takes up to four.
-constexpr size_t kMostHomes = 7000;
 constexpr int64_t kReadAheadBytes = 256_MiB;
 // A tensor that has been requested isn't requested again until this many operands later.
 constexpr int64_t kOperandsBetweenRequests = 256;
@@ -33,6 +32,14 @@ constexpr int64_t kGrowthBetweenHeapTrims = 8_MiB;
 // How fast code that we don't see can make pages resident. It sets how long the guard thread may sleep.
 constexpr int64_t kFastestBytesPerMillisecond = 32_MiB;
 constexpr int64_t kLongestSleepMilliseconds = 50;
+
+// The page pool may take half of the mappings that Linux allows a process, and a home takes up to four.
+bool has_mappings_left(size_t homes, Place& place) {
+  static const int64_t most_homes = read_number("/proc/sys/vm/max_map_count").value_or(65530) / 9;
+  if (std::cmp_less(homes, most_homes)) return true;
+  place.note_failure(c10::str("more than ", most_homes, " tensors need a higher `sysctl vm.max_map_count`"));
+  return false;
+}
 
 std::span<char> memory_of(const c10::Storage& storage) {
   return {static_cast<char*>(const_cast<void*>(storage.data())), storage.nbytes()};
@@ -97,6 +104,13 @@ bool HostPager::manage(const at::Tensor& tensor, const std::shared_ptr<Place>& p
   return true;
 }
 
+std::shared_ptr<Place> HostPager::destination_of(const at::Tensor& tensor) {
+  const std::scoped_lock lock(mutex_);
+  const BlockPtr block = block_at(tensor.storage().data());
+  const auto place = block ? block->place.lock() : nullptr;
+  return place && place->folder() != nullptr ? place : nullptr;
+}
+
 void HostPager::manage_gradient(const at::Tensor& leaf) {
   const at::Tensor& gradient = leaf.grad();
   const std::span<char> memory = memory_of(gradient.storage());
@@ -159,7 +173,7 @@ bool HostPager::swap_for_home(const at::Tensor& tensor, const std::shared_ptr<Pl
   const auto offset = static_cast<int64_t>(reinterpret_cast<uintptr_t>(storage.data()) % telling_alignment(at::kCPU));
   std::unique_ptr<Home> home;
   try {
-    if (const std::scoped_lock lock(mutex_); homes_.size() >= kMostHomes) return false;
+    if (const std::scoped_lock lock(mutex_); !has_mappings_left(homes_.size(), *place)) return false;
     home = std::make_unique<Home>(*place->folder(), offset + bytes_of(storage));
     if (fill) fill(*home, offset);
   } catch (const std::system_error& error) {
@@ -215,11 +229,7 @@ bool HostPager::is_movable(const Block& block) {
 
 int64_t HostPager::move_out(Block& block) {
   const auto place = block.place.lock();
-  if (!place) return 0;
-  if (homes_.size() >= kMostHomes) {
-    place->note_failure(c10::str("a process can map no more than ", kMostHomes, " tensors"));
-    return 0;
-  }
+  if (!place || !has_mappings_left(homes_.size(), *place)) return 0;
   try {
     give_home(block, std::make_unique<Home>(*place->folder(), block.memory), *place, /*is_filled=*/true);
   } catch (const std::system_error& error) {

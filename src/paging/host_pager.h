@@ -26,6 +26,7 @@ class HostPager final : public Pager, public Reclaimer {
   static HostPager& instance();
 
   bool manage(const at::Tensor& tensor, const std::shared_ptr<Place>& place) override;
+  std::shared_ptr<Place> destination_of(const at::Tensor& tensor) override;
   void manage_gradient(const at::Tensor& leaf) override;
   void give_birth(const at::Tensor& result, OperandListener::Result kind, bool is_nested,
                   const std::shared_ptr<Place>& place) override;

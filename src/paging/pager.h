@@ -16,6 +16,8 @@ class Pager {
 
   /// From now on `tensor` may be sent to `place`. Returns false if its memory is someone else's.
   virtual bool manage(const at::Tensor& tensor, const std::shared_ptr<Place>& place) = 0;
+  /// Where `tensor` may be sent, or null if it isn't managed or has nowhere to go.
+  virtual std::shared_ptr<Place> destination_of(const at::Tensor& tensor) = 0;
   /// Manages the gradient of `leaf`, if it manages `leaf`.
   virtual void manage_gradient(const at::Tensor& leaf) = 0;
   /// Sends an operator's result to `place` at once.
@@ -38,6 +40,9 @@ class Pager {
   /// It will make `coming_bytes` of tensors that are managed too.
   virtual void expect(int64_t room_bytes, int64_t coming_bytes, const std::shared_ptr<Place>& place) = 0;
 };
+
+/// `Pager::destination_of` for any tensor, once its device has begun to page. It makes no pager.
+std::shared_ptr<Place> place_of(const at::Tensor& tensor);
 
 /// Makes operators come to the pagers while it lives, and their lists come in parts.
 class OperatorsWatched;

@@ -59,12 +59,13 @@ std::string line_to_type(const Suggestion& suggestion, const Audience& audience)
   const auto size = [&](const char* name, int64_t bytes) {
     return fmt::format(fmt::runtime(language.size), name, size_to_type(bytes));
   };
-  const std::string limit = size("limit", suggestion.limit_bytes);
-  std::string options = suggestion.budget_bytes ? size("budget", *suggestion.budget_bytes) : limit;
-  if (!suggestion.offload.empty()) options += fmt::format(fmt::runtime(language.offload), suggestion.offload);
-  if (!suggestion.exact) options += language.inexact;
+  std::string others;
+  if (!suggestion.offload.empty()) others += fmt::format(fmt::runtime(language.offload), suggestion.offload);
+  if (!suggestion.exact) others += language.inexact;
+  const std::string with_limit = size("limit", suggestion.limit_bytes) + others;
+  const std::string options = suggestion.budget_bytes ? size("budget", *suggestion.budget_bytes) + others : with_limit;
   const std::string line = "\n  " + fmt::format(fmt::runtime(language.line), options, audience.script);
-  return suggestion.budget_bytes ? fmt::format("{}  {} or {}", line, language.comment, limit) : line;
+  return suggestion.budget_bytes ? fmt::format("{}  {} or {}", line, language.comment, with_limit) : line;
 }
 
 class Adviser {
@@ -144,6 +145,12 @@ class Adviser {
       }
     }
     const Suggestion suggestion = suggest(std::max(budget_bytes, with_margin(evidence_.forecaster->least_budget())));
+    if (!profile_.has_scope && !evidence_.fatal_peak_bytes && suggestion.budget_bytes > profile_.peak_bytes) {
+      return "No budget lowers it by much, since one operator's tensors set it." +
+             std::string(audience_.kind == Audience::Kind::kCommand
+                             ? " If that is a loss outside the model, put a slimgrad.Scope around both."
+                             : "");
+    }
     const Profile::Forecast forecast = evidence_.forecaster->at(suggestion.budget_bytes);
     return fmt::format("The least that forward and backward can do with is {}, at {} the time.\nFor {}, at {}{}:",
                        format_bytes(forecasts.back().peak_bytes), time_ratio(profile_, forecasts.back()),

@@ -77,7 +77,9 @@ Profile describe_as_plain(const ObservedStep& recorded) {
   if (turn == profile.timeline.end()) return profile;
   int64_t missing_bytes = 0;
   for (const FinishedStep* step : recorded.trained()) {
-    missing_bytes = std::max(missing_bytes, step->report->stats.plain_saved_bytes - step->report->stats.kept_bytes);
+    const Report& report = *step->report;
+    missing_bytes =
+        std::max(missing_bytes, report.stats.plain_saved_bytes - report.stats.kept_bytes + report.spared_by_loss_bytes);
   }
   const int64_t activation_bytes = std::min(peak_bytes, turn->activation_bytes + missing_bytes);
   const int64_t gradient_bytes = turn->gradient_bytes;

@@ -124,7 +124,7 @@ Profile ScriptProfiler::report() {
   }
   profile.words.subject =
       shows_partial      ? "The part that ran"
-      : step_count_ == 1 ? "The script ran only one step, which"
+      : step_count_ == 1 ? "Step 1, the only one,"
                          : fmt::format("Step {}, the largest {},", shown.number, cut_short ? "whole one" : "so far");
   add_predictions(profile, shown.step, evidence, audience_);
   return profile;

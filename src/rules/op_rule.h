@@ -105,6 +105,8 @@ struct OpFacts {
   bool (*fills_in)(Arguments arguments) = nullptr;
   /// It fills from another tensor, as loading a checkpoint does, and not with a constant or random numbers.
   bool copies = false;
+  /// It converts its first argument, as autocast does with weights.
+  bool casts = false;
   /// It only calls other operators, which are the ones to record, although the dispatcher has a kernel for it.
   bool is_wrapper = false;
   /// It returns a view, although its schema doesn't say so.

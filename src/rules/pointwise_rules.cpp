@@ -26,7 +26,7 @@ std::span<const OpRow> pointwise_rows() {
        "logit log_sigmoid_forward mish mish_ polar sigmoid sigmoid_ silu silu_ sin sinh softplus tan tanh tanh_",
        {kAll, Work::kTranscendental}},
       {"copy_", {.repeats_on = kAll, .work = Work::kTraffic, .fills = true, .copies = true}},
-      {"_to_copy", {.repeats_on = kAll, .work = Work::kTraffic, .weight = 0}},  // as autocast casts weights
+      {"_to_copy", {.repeats_on = kAll, .work = Work::kTraffic, .weight = 0, .casts = true}},
       {"fill_ zero_", {.repeats_on = kAll, .work = Work::kTraffic, .fills = true}},
       {"cat", {.repeats_on = kAll, .work = Work::kTraffic, .result_size = ResultSize::kConcatenated}},
       {"relu",

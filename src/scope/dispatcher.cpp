@@ -2,10 +2,12 @@
 
 #include <pthread.h>
 
+#include "paging/pager.h"
 #include "scope/call_monitor.h"
 #include "scope/record_operator.h"
 #include "scope/tiling_calls.h"
 #include "tiles/deferring.h"
+#include "torch/forward_state.h"
 #include "torch/kernel_state.h"
 #include "torch/stack.h"
 
@@ -27,6 +29,18 @@ struct ThreadInScope {
 };
 
 thread_local ThreadInScope thread_in_scope;
+
+// Autocast holds the cast of every trained weight until its block ends, so none could be evicted. Without that cache,
+// the gradient of a weight that is used twice would round differently. So the cast is paged like its weight.
+bool try_paging_cast(const OperatorCall& call) {
+  const at::Tensor& weight = call.arguments()[0].toTensor();
+  const auto place = autocast_caches_cast_of(weight) ? place_of(weight) : nullptr;
+  if (!place) return false;
+  call.proceed_unseen();
+  const at::Tensor& cast = call.results()[0].toTensor();
+  if (is_large(cast)) Pager::of(cast.device()).manage(cast, place);
+  return true;
+}
 
 }  // namespace
 
@@ -233,6 +247,7 @@ void ScopeDispatcher::route(const OperatorCall& call, const OpRule& rule, Thread
     if (!rule.is_view) step_->note_skipped(call.results());
     return;
   }
+  if (rule.casts && !CallMonitor::is_in_call() && try_paging_cast(call)) return;
   if (step_->may_tile()) note_writes_for_tiles(*step_, rule, call.arguments());
   const bool may_tile = may_begin_tiles(*step_);
   if (may_tile && !call.awaits_autocast()) {

@@ -110,12 +110,17 @@ TextTable sum_by_module(std::span<const Report::Row> rows) {
 
 std::string summarize(const ScopeStats& stats) {
   const TreatedBytes freed{stats.dropped_bytes, stats.packed_bytes, stats.recomputed_bytes, stats.offloaded_bytes};
-  return fmt::format("peaked at {}{}, and did without {} of the {} that plain PyTorch saves for backward{}{}",
-                     format_bytes(stats.peak_bytes),
-                     stats.over_budget_bytes > 0 ? ", " + format_bytes(stats.over_budget_bytes) + " too high" : "",
-                     format_bytes(sum_of(freed)), format_bytes(stats.plain_saved_bytes),
-                     sum_of(freed) > 0 ? " (" + list_treatments(freed) + ")" : "",
-                     stats.tiled_bytes > 0 ? ", with " + format_bytes(stats.tiled_bytes) + " in tiles" : "");
+  std::string text = "peaked at " + format_bytes(stats.peak_bytes);
+  if (stats.over_budget_bytes > 0) text += ", " + format_bytes(stats.over_budget_bytes) + " too high";
+  if (sum_of(freed) > 0) {
+    text += fmt::format(", and did without {} of the {} that it would have saved for backward ({})",
+                        format_bytes(sum_of(freed)), format_bytes(stats.plain_saved_bytes), list_treatments(freed));
+  } else if (stats.tiled_bytes == 0 && stats.paged_bytes == 0) {
+    text += ", and kept the " + format_bytes(stats.plain_saved_bytes) + " that plain PyTorch saves for backward";
+  }
+  if (stats.tiled_bytes > 0) text += ", with " + format_bytes(stats.tiled_bytes) + " in tiles";
+  if (stats.paged_bytes > 0) text += ", with " + format_bytes(stats.paged_bytes) + " paged out";
+  return text;
 }
 
 Report make_report(const Tape& tape, std::span<const ModulePath> places, int64_t peak_bytes) {
@@ -123,6 +128,9 @@ Report make_report(const Tape& tape, std::span<const ModulePath> places, int64_t
   ska::flat_hash_map<plan::ValueId, size_t> row_of_value;
   ska::flat_hash_map<const void*, size_t> row_of_storage;
   for (const SavedRecord& save : tape.saved_records()) {
+    if (save.backward_overwrites_it) {
+      report.spared_by_loss_bytes = std::max(report.spared_by_loss_bytes, 2 * save.view.span_bytes());
+    }
     if (save.plain_bytes == 0) continue;
     const bool is_value = save.origin != plan::kNone;
     size_t index = report.rows.size();

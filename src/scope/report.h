@@ -27,6 +27,8 @@ struct Report {
 
   ScopeStats stats;
   std::vector<Row> rows;
+  /// What PyTorch's cross-entropy would have held beyond ours: the log-probabilities and their gradient.
+  int64_t spared_by_loss_bytes = 0;
 
   /// The rows summed by module, and then each row.
   [[nodiscard]] std::string explain() const;

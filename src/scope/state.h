@@ -42,6 +42,9 @@ class ScopeState {
 
   /// Likewise.
   [[nodiscard]] ScopePaging* paging() { return paging_ ? &*paging_ : nullptr; }
+  [[nodiscard]] ScopePaging::Weights weights_with_paged_gradients() {
+    return paging_ ? paging_->weights_with_paged_gradients() : ScopePaging::Weights();
+  }
 
   /// An optimiser is about to allocate `bytes`. Throws BudgetError, or warns, if this scope has trained under a limit
   /// that doesn't leave that much.

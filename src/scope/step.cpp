@@ -48,7 +48,7 @@ std::shared_ptr<Step> Step::start(const std::shared_ptr<ScopeState>& scope, c10:
                                     [self = step.get()] { return self->memory_.live_bytes_of(*self->tape_); }, step});
   step->is_exact_ = scope->options().exact;
   step->overflow_.add_scope(scope, goal.budget_bytes);
-  step->paged_gradients_.add_scope(*scope);
+  step->memory_.leave_out_gradients_of(scope->weights_with_paged_gradients());
   step->adopt_goal();
   if (const int64_t bytes = step->plans_.take_aim_bytes(); bytes > 0 && bytes < goal.budget_bytes) step->aim_at(bytes);
   step->add_gap_op();  // a placeholder, to carry the memory that is used before the first recorded operator
@@ -71,7 +71,7 @@ void Step::join(const std::shared_ptr<ScopeState>& scope) {
   if (scope->options().verify) tape_->start_verifying();
   const plan::Goal inner = scope->goal_on(device_);
   overflow_.add_scope(scope, inner.budget_bytes);
-  paged_gradients_.add_scope(*scope);
+  memory_.leave_out_gradients_of(scope->weights_with_paged_gradients());
   const plan::Goal goal = tighter(tape_->goal(), inner);
   if (goal == tape_->goal()) return;
   tape_->set_goal(goal, scope->offload_backend());

@@ -4,7 +4,6 @@
 #include "budget/memory_profile.h"
 #include "budget/plan_cache.h"
 #include "scope/overflow.h"
-#include "scope/paged_gradients.h"
 #include "scope/report.h"
 #include "scope/small_loop.h"
 #include "scope/step_lifetime.h"
@@ -192,7 +191,6 @@ class Step final : public WriteListener, public PressureListener, public std::en
   std::weak_ptr<ScopeDispatcher> dispatcher_;
   MemoryProfile memory_;
   Overflow overflow_{device_, memory_};
-  PagedGradients paged_gradients_;
   std::optional<Tape> tape_;
   PlanCache& plans_;
   PlanMatch match_{plans_};

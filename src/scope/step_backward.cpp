@@ -17,13 +17,9 @@ void Step::plan_backward() {
     memory_.follow(std::nullopt);
     // An estimate takes time linear in the step, which may have thousands of small backwards in its forward.
     if (tape_->is_budget_check_due() || !backward_has_chosen_inputs()) {
-      const auto estimate = [&](MemoryProfile::Outlook outlook) {
-        memory_.estimate_backward(*tape_, outlook);
-        paged_gradients_.leave_out_of(*tape_);
-      };
-      estimate(MemoryProfile::Outlook::kStarted);
+      memory_.estimate_backward(*tape_, MemoryProfile::Outlook::kStarted);
       // A guess that can't be met would make backward give up on the budget, although it may well fit.
-      if (!tape_->backward_fits()) estimate(MemoryProfile::Outlook::kStartedLeast);
+      if (!tape_->backward_fits()) memory_.estimate_backward(*tape_, MemoryProfile::Outlook::kStartedLeast);
     }
   }
   memory_.observe(false);

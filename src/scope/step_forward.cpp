@@ -108,7 +108,6 @@ bool Step::commit_locked(Call& call, const CallSite& site, Arguments results,
     memory_.add_to_checkpoint(call.bytes_saved_elsewhere);
   }
   note_new_operators(trained_inputs_of(call.arguments));
-  paged_gradients_.add_operator(op, call.arguments);
   if (may_probe && !is_finished_ && !match_.is_exact()) memory_.probe_latest(*tape_, results);
   if (!has_goal_) small_loop_.add(call.rule, call.arguments, results);
   forward_ = Forward::kOpen;
@@ -179,11 +178,6 @@ std::optional<BudgetError> Step::check_budget(bool forward_counts) {
   if (match_.is_exact()) return overflow_.check_known(match_, tape_->goal());
   const auto may_fit = [&] { return may_fit_budget(*tape_, memory_, forward_counts, scopes_.front()->has_trained()); };
   if (may_fit() || (tape_->give_up_old_weights(/*only_if_seen=*/false) && may_fit())) return std::nullopt;
-  if (!paged_gradients_.empty() && (!forward_counts || overflow_.over_bytes() == 0)) {
-    memory_.estimate_backward(*tape_, MemoryProfile::Outlook::kLeast);
-    paged_gradients_.leave_out_of(*tape_);
-    if (tape_->backward_fits()) return std::nullopt;
-  }
   return budget_error(*tape_, memory_, modules_, overflow_.options());
 }
 

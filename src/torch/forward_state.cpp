@@ -36,6 +36,14 @@ bool is_traced() {
          Modes::get_mode(Key::PROXY) || Modes::get_mode(Key::FUNCTIONAL);
 }
 
+bool autocast_caches_cast_of(const at::Tensor& tensor) {
+  if (tensor.scalar_type() != at::kFloat || !tensor.requires_grad() || !tensor.is_leaf() || tensor.is_view()) {
+    return false;
+  }
+  at::autocast::increment_nesting();
+  return at::autocast::decrement_nesting() > 0 && at::autocast::is_autocast_cache_enabled();
+}
+
 bool has_dual_level() {
   return torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr;
 }

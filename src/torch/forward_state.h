@@ -19,6 +19,9 @@ bool is_traced();
 /// Whether forward-mode differentiation is under way, so that any tensor may be dual.
 bool has_dual_level();
 
+/// Whether autocast, if it is the one that casts `tensor` now, keeps the result until its block ends.
+bool autocast_caches_cast_of(const at::Tensor& tensor);
+
 /// A KernelState, and what decides which kernels user code reaches: autocast on every device, the choice of attention
 /// kernels, and Python's function modes, such as `with torch.device(...)`.
 class ForwardState {

@@ -46,6 +46,14 @@ at::Tensor leaf_of(const GraphNode& node) {
   return accumulator != nullptr ? accumulator->variable : at::Tensor();
 }
 
+at::Tensor leaf_summed_at(const GraphEdge& edge) {
+  if (!edge.is_valid()) return {};
+  const GraphNode& node = *edge.function;
+  if (node.num_outputs() != 1 || !node.next_edge(0).is_valid()) return leaf_of(node);
+  at::Tensor leaf = leaf_of(*node.next_edge(0).function);
+  return leaf.defined() && kind_of(node) == "ToCopy" ? leaf : at::Tensor();
+}
+
 GraphNode* node_of(const at::Tensor& result) {
   return torch::autograd::impl::grad_fn_unsafe(result.is_view() ? at::Tensor(result._base()) : result);
 }

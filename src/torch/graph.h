@@ -18,6 +18,9 @@ bool accumulates_into_leaf(const GraphNode& node);
 /// The leaf into which `node` accumulates, or an undefined tensor.
 at::Tensor leaf_of(const GraphNode& node);
 
+/// The leaf whose gradient is summed at `edge`, directly or before a cast that autocast shares among the leaf's uses.
+at::Tensor leaf_summed_at(const GraphEdge& edge);
+
 /// The node that the last operator gave `result`, or null. Unlike `grad_fn()`, it never makes one for a view, which
 /// would change the order of backward.
 GraphNode* node_of(const at::Tensor& result);

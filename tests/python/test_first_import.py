@@ -123,3 +123,14 @@ def test_a_developers_build_for_another_pytorch_is_never_loaded(installed):
 def test_errors_say_what_to_do(installed, before, variables, words):
     error = installed.error(before, **variables)
     assert all(each in error for each in words), error
+
+
+def test_ranks_that_waited_for_a_failed_build_dont_repeat_it(installed, tmp_path):
+    go = tmp_path / "go"
+    ranks = [installed.start(WORK=f"until [ -e '{go}' ]\ndo sleep 0.1\ndone\nfalse") for _ in range(2)]
+    try:
+        assert sorted(rank.stderr.readline().split()[1] for rank in ranks) == ["compiling", "waiting"]
+    finally:
+        go.touch()
+    assert all(".log" in rank.communicate()[1].rpartition("ImportError: ")[2] for rank in ranks)
+    assert installed.builds() == 1

@@ -41,7 +41,7 @@ def _evaluates(module: nn.Module) -> bool:
 def around_forwards(scope: Scope | None, watcher: Watcher | None = None, is_quiet: bool = False) -> Iterator[None]:
     """Runs each such call in `scope`, or in what `watcher` puts in its place. Says so if there was none.
 
-    A scope with a limit is also entered for calls that don't train, in evaluation.
+    A scope with a limit or with tiles is also entered for calls that don't train, in evaluation.
     """
     plain_call = nn.Module.__call__
     thread = threading.local()
@@ -52,9 +52,11 @@ def around_forwards(scope: Scope | None, watcher: Watcher | None = None, is_quie
         if torch.compiler.is_compiling() or vars(thread).get("inside"):
             return plain_call(module, *args, **kwargs)
         trains = _builds_graph(module, (args, kwargs))
-        if not trains and (scope is None or not scope._has_limit or not _evaluates(module)):
+        if not trains and (scope is None or not scope._holds_in_evaluation or not _evaluates(module)):
             return plain_call(module, *args, **kwargs)
         has_found_model |= trains
+        if scope is not None and scope._has_limit and module not in scope._managed:
+            scope.manage(module)
         watchers_scope = watcher.before_forward(module, (args, kwargs)) if watcher and trains else None
         try:
             thread.inside = True

@@ -55,6 +55,7 @@ def test_lora_on_a_pretrained_model(dtype, checkpoint, tmp_path):
     assert slimgrad.scope_of(model).stats().paged_bytes > 16 * MIB
 
 
+@pytest.mark.alone  # for the thread that unmaps what saving touches
 def test_trainer_saves_and_resumes(checkpoint, tmp_path):
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(1024, (4, 16))]
 

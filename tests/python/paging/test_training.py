@@ -259,6 +259,7 @@ def test_a_copy_is_paged_too(clone, tmp_path):
     assert stats.paged_written_bytes > 0
 
 
+@pytest.mark.alone  # for the thread that unmaps what saving touches
 def test_saving_and_resuming(tmp_path):
     expected = mlp()
     train(expected, optim.AdamW(expected.parameters()), steps=2)
@@ -294,3 +295,94 @@ def test_an_optimiser_whose_temporaries_cannot_fit_is_refused_before_it_changes_
     with pytest.raises(slimgrad.BudgetError, match="too small for AdamW"):
         optim.AdamW(model.parameters()).step()
     assert digest([model.weight[::64], model.bias]) == before
+
+
+def two_calls(model):
+    return loss_of(model) + loss_of(model)
+
+
+def with_a_penalty(model):
+    return loss_of(model) + 1e-4 * sum(weight.square().sum() for weight in model.parameters())
+
+
+def under_autocast(model):
+    with torch.autocast("cpu", torch.bfloat16):
+        return loss_of(model, 1) + loss_of(model, 1) + loss_of(model, 1)
+
+
+def assert_born_paged_as_plain(program, folder, make, room_mib=88):
+    plain = make()
+    program(plain)
+    expected = digest(plain.parameters())
+    del plain
+    model, limit = slimgrad.paged(folder)(make)(), limit_with(room_mib)
+    program(slimgrad.slim(model, limit=limit, offload=folder))
+    assert peak_bytes() <= limit
+    assert digest(model.parameters()) == expected
+
+
+@pytest.mark.parametrize("loss", [two_calls, with_a_penalty, under_autocast])
+def test_the_gradients_of_weights_that_are_used_again_wait_outside_memory(loss, tmp_path):
+    def program(model):
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        for keeps_gradients in (True, False):
+            loss(model).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=not keeps_gradients)
+
+    assert_born_paged_as_plain(program, tmp_path, functools.partial(mlp, depth=24))
+
+
+def test_gradients_that_autograd_grad_returns(tmp_path):
+    def program(model):
+        weights = list(model.parameters())
+        for weight, gradient in zip(weights, torch.autograd.grad(loss_of(model), weights), strict=True):
+            weight.detach().sub_(gradient)
+
+    assert_born_paged_as_plain(program, tmp_path, functools.partial(mlp, depth=24))
+
+
+def test_an_optimiser_for_each_weight_that_steps_in_backward(tmp_path):
+    def program(model):
+        def step(weight):
+            optimizers[id(weight)].step()
+            weight.grad = None
+
+        optimizers = {id(weight): optim.AdamW([weight]) for weight in model.parameters()}
+        handles = [weight.register_post_accumulate_grad_hook(step) for weight in model.parameters()]
+        for _ in range(2):
+            loss_of(model).backward()
+        for handle in handles:
+            handle.remove()
+
+    assert_born_paged_as_plain(program, tmp_path, functools.partial(mlp, depth=12))
+
+
+def test_state_that_a_constructor_makes(tmp_path):
+    assert_born_paged_as_plain(
+        lambda model: train(model, optim.Adagrad(model.parameters())), tmp_path, functools.partial(mlp, depth=24)
+    )
+
+
+def test_a_table_that_is_larger_than_the_room(tmp_path):
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Embedding(150_001, 256).requires_grad_(False), nn.Linear(256, 8))
+
+    def program(model):
+        optimizer = optim.SGD(model[1].parameters(), 0.1)
+        for dtype in (torch.int64, torch.int32):
+            model(torch.randint(150_001, (2, 1024), dtype=dtype)).square().mean().backward()
+            optimizer.step()
+        with pytest.raises(IndexError):
+            model(torch.tensor([150_001]))
+
+    assert_born_paged_as_plain(program, tmp_path, make)
+
+
+def test_a_step_that_raises_leaves_paged_alone(tmp_path):
+    model = slimgrad.slim(mlp(), limit=limit_with(), offload=tmp_path / "scope")
+    optimizer = optim.AdamW(model.parameters())
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step(lambda: 1 / 0)
+    assert is_in(tmp_path / "other", slimgrad.paged(tmp_path / "other")(torch.ones)(2**20))

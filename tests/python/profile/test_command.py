@@ -169,7 +169,7 @@ def test_profile_under_a_budget_and_of_a_single_step(script, capsys):
     main(["profile", "--budget", "3MiB", script, "3", "usual"])
     assert "with slimgrad, and peaked 2." in capsys.readouterr().err.replace("3 MiB", "2.99 MiB")
     main(["profile", "--html", "out.html", script, "1", "usual"])
-    assert "ran only one" in capsys.readouterr().err
+    assert "the only one" in capsys.readouterr().err
     assert 'id="timeline"' in Path("out.html").read_text()
 
 
@@ -309,3 +309,55 @@ def test_doctor(capsys, monkeypatch):
     monkeypatch.setenv("SLIMGRAD_DISABLE", "1")
     assert main(["doctor"]) == 1
     assert "FAILED" in capsys.readouterr().out
+
+
+WIDE = """
+import sys, torch
+from torch import nn
+
+class Head(nn.Sequential):
+    def forward(self, x):
+        return nn.functional.cross_entropy(super().forward(x), x)
+
+if sys.argv[1] == "weights":
+    model, batch = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(16))), torch.ones(8, 1024)
+else:
+    model, batch = Head(nn.Embedding(8000, 32), nn.Tanh(), nn.Linear(32, 8000)), torch.arange(1024)
+optimizer = torch.optim.AdamW(model.parameters())
+for _ in range(3):
+    optimizer.zero_grad()
+    model(batch).mean().backward()
+    optimizer.step()
+"""
+
+
+def test_the_line_that_pages_works(script):
+    Path("wide.py").write_text(WIDE)
+    environment = os.environ | {"PYTHONPATH": str(Path(slimgrad.__file__).parents[1])}
+
+    def printed_by(*arguments):
+        command = [sys.executable, "-W", "error:slimgrad", "-m", *arguments]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stderr
+
+    line = printed_by("slimgrad", "profile", "wide.py", "weights").strip().splitlines()[-1]
+    assert "--offload" in line and "paged out" in printed_by(*shlex.split(line))
+
+
+def test_a_large_loss_gets_forecasts_and_a_line_with_tiles_that_works(script, capsys):
+    Path("wide.py").write_text(WIDE)
+    main(["profile", "wide.py", "logits"])
+    (measured,) = reports_of(capsys)
+    with pytest.raises(SystemExit):
+        main(["profile", "--steps", "1", "wide.py", "logits"])
+    (estimated,) = reports_of(capsys)
+    assert "predicted peak" in measured and peak_in(estimated) == pytest.approx(peak_in(measured), rel=0.1)
+    line, _, alternative = measured.splitlines()[-1].partition("# or ")
+    assert "--inexact" in alternative
+    main(shlex.split(line)[1:])
+    assert "in tiles" in capsys.readouterr().err
+
+
+def test_inexact_reaches_evaluation(script):
+    Path("look.py").write_text(LOOK.replace("model(torch", "torch.no_grad()(model)(torch"))
+    main(["run", "--budget", "1g", "--inexact", "look.py"])
+    assert sys.modules["__main__"].seen == ["Scope(budget='1g', exact=False)"]

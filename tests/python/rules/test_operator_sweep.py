@@ -187,7 +187,8 @@ def test_operators(full):
 
     # A mask and an allocation are replayed for the sake of the operator after them, which then is the one reported.
     listed = {name.removeprefix("aten::") for name, on in _C.scope.listed_operators().items() if on in ("cpu", "all")}
-    unproven = listed - tally.replayed - {*ALLOCATORS, "slimgrad::dropout_mask"}
+    # A convolution in tiles needs `exact=False`, and the tests of tiles replay it.
+    unproven = listed - tally.replayed - {*ALLOCATORS, "slimgrad::dropout_mask", "slimgrad::convolution_in_tiles"}
     assert not unproven, " ".join(unproven)
 
 

@@ -91,7 +91,7 @@ def test_traced_model():
 
 
 def test_pickled_model_refers_only_to_these_names():
-    # They are a stored format: see docs/architecture.md.
+    # They are a stored format: see docs/dev/architecture.md.
     data = pickle.dumps(slimgrad.slim(nn.Identity(), "1GiB"), protocol=0)
     assert b"cslimgrad._slim\nSlimForward\n" in data
     assert b"cslimgrad\nScope\n" in data

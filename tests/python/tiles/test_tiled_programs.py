@@ -68,3 +68,13 @@ CONVOLUTIONS = {
 def test_convolutions_run_by_sample_and_by_slab(name, dtype):
     torch.manual_seed(0)
     assert check_program(lambda m: m.layer(m.bias), dtype, model=CONVOLUTIONS[name]()).tiled_bytes > 0
+
+
+def test_a_convolution_in_tiles_is_replayed_to_the_same_bits():
+    model = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Conv2d(8, 8, 3, padding=1), nn.Tanh())))
+    x, scope = torch.randn(32, 8, 48, 48), slimgrad.Scope("min", exact=False, verify=True)
+    expected = torch.autograd.grad(model(x).square().mean(), model[0].weight)
+    with scope:
+        loss = model(x).square().mean()
+    torch.testing.assert_close(torch.autograd.grad(loss, model[0].weight), expected)
+    assert scope.stats().tiled_bytes > 0 and scope.stats().recomputed_ops > 4
