@@ -14,7 +14,6 @@ import torch
 import transformers
 from tasks import Task, level_the_field, peak_of_step, time_ratios
 from torch import Tensor, nn
-from training import checkpointed
 
 import slimgrad
 
@@ -106,7 +105,7 @@ SETUPS: dict[str, Callable[[], Task]] = {
 
 
 def table_row(name: str, task: Task, rounds: int) -> str:
-    blocks = checkpointed(task)
+    blocks = task.checkpointed()
     plain_peak, blocks_peak = peak_of_step(task.plain), peak_of_step(blocks)
     scoped = [task.within(slimgrad.Scope(budget)) for budget in (None, blocks_peak)]
     peaks = [blocks_peak, *map(peak_of_step, scoped)]

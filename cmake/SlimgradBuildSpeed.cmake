@@ -34,7 +34,9 @@ endfunction()
 
 # For code that is mostly PyTorch's and pybind11's templates, and that has no inner loop. It compiles a quarter faster.
 function(slimgrad_optimize_lightly target)
-  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+  if(NOT SLIMGRAD_SANITIZE)  # that build isn't optimised at all, and clang refuses headers that were precompiled so
+    target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+  endif()
 endfunction()
 
 # The two lightly optimised targets take a job each. A single batch would take too much memory.

@@ -141,7 +141,7 @@ TEST(CudaKernels, HashTellsAnyBitAndAnyOrderButNoAlignment) {
   std::set<int64_t> seen{hash(bytes)};
   for (int64_t bit = 0; bit < 8 * bytes.numel(); ++bit) {
     const at::Tensor changed = bytes.clone();
-    changed[bit / 8].bitwise_xor_(int64_t{1} << (bit % 8));  // NOLINT(hicpp-signed-bitwise)
+    changed[bit / 8].bitwise_xor_(static_cast<int64_t>(1U << static_cast<unsigned>(bit % 8)));
     EXPECT_TRUE(seen.insert(hash(changed)).second) << bit;
   }
   const at::Tensor words = at::arange(1, 65, at::kDouble);
