@@ -162,12 +162,16 @@ def _reduce(reduce: _Function, module: nn.Module) -> Any:
 def _make_optimizer(initialise: _Function, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
     initialise(optimizer, *args, **kwargs)
     _paging.note_optimizer(optimizer)
+    if isinstance(optimizer, torch.optim.Adagrad):  # its weights are known only now, and its state comes next
+        _scope.page_new_state(optimizer)
 
 
 @_overrides("__init__", torch.optim.Adagrad)
 def _make_adagrad(initialise: _Function, optimizer: torch.optim.Adagrad, *args: Any, **kwargs: Any) -> None:
-    with _scope.paging_new_state():
+    try:
         initialise(optimizer, *args, **kwargs)
+    finally:
+        _paging.open_steps.pop(optimizer, None)
 
 
 # DDP's buckets, which are as large as the gradients, and a BudgetError on some ranks only. See _ranks.py.

@@ -127,9 +127,10 @@ def paging_results_with(weights: Iterable[object]) -> Iterator[None]:
         yield
 
 
-def paging_new_state() -> contextlib.AbstractContextManager[None]:
-    """For an optimiser's constructor, whose weights may come from a generator that can't be looked into."""
-    return paging_results_with(tensor for scope in list(_limited_scopes) for tensor in scope._managed.tensors())
+def page_new_state(optimizer: torch.optim.Optimizer) -> None:
+    """What is made from now on is paged if its weights are, until it is taken out of `open_steps`."""
+    if _limited_scopes and (scope := _scope_that_pages(tensors_of(optimizer))):
+        open_steps[optimizer] = _C.paging.ResultsManaged(scope._native)
 
 
 @functools.cache

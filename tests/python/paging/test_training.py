@@ -364,6 +364,16 @@ def test_state_that_a_constructor_makes(tmp_path):
     )
 
 
+def test_a_constructors_state_goes_to_the_folder_of_its_own_model(tmp_path):
+    folders = [tmp_path / name for name in ("first", "second")]
+    limit = limit_with()
+    models = [slimgrad.slim(mlp(2), limit=limit + 1024 * MIB, offload=folders[0]), slimgrad.paged(folders[1])(mlp)(24)]
+    slimgrad.slim(models[1], limit=limit, offload=folders[1])
+    state = optim.Adagrad(models[1].parameters()).state[models[1][0].weight]["sum"]
+    assert is_in(folders[1], state)
+    assert peak_bytes() <= limit
+
+
 def test_a_table_that_is_larger_than_the_room(tmp_path):
     def make():
         torch.manual_seed(0)
