@@ -59,7 +59,8 @@ struct PageFile {
 };
 
 Extent::~Extent() {
-  if (file_->is_ours_alone() && file_->file.discard(offset_, bytes_)) file_->add_free(offset_, bytes_);
+  if (!file_->is_ours_alone()) return;
+  if (keeps_cached_ || file_->file.discard(offset_, bytes_)) file_->add_free(offset_, bytes_);
 }
 
 std::shared_ptr<const ScratchFile> Extent::file() const {

@@ -29,10 +29,15 @@ class Extent {
   [[nodiscard]] std::shared_ptr<const ScratchFile> file() const;
   [[nodiscard]] int64_t offset() const { return offset_; }
 
+  /// Its pages stay in the kernel's cache when it is destroyed. That is for contents whose successor will overwrite
+  /// them soon, which is far quicker than filling new pages.
+  void keep_cached() { keeps_cached_ = true; }
+
  private:
   std::shared_ptr<PageFile> file_;
   int64_t offset_;
   int64_t bytes_;
+  bool keeps_cached_ = false;
 };
 
 /// Any thread may call it. A file lasts as long as its extents, which may outlive this.

@@ -43,6 +43,9 @@ class Home {
   /// Takes its pages out of the process's resident memory.
   void drop() const;
 
+  /// See `Extent::keep_cached`.
+  void keep_cached() { extent_->keep_cached(); }
+
   /// In a forked child: writes no longer reach the file. It must not be dropped afterwards.
   void make_private() const;
 

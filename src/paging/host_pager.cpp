@@ -159,6 +159,7 @@ void HostPager::give_home(Block& block, std::unique_ptr<Home> home, Place& place
   home_bytes_ += block.home->bytes();
   if (homes_.contains(block.id)) block.id = new_tensor_id();
   homes_[block.id] = &block;
+  if (is_gradient(block.id)) block.home->keep_cached();
   if (is_filled) place.count_written(std::ssize(block.memory), block.written_in);
 }
 
@@ -236,7 +237,7 @@ int64_t HostPager::move_out(Block& block) {
     place->note_failure(error.code().message());
     return 0;
   }
-  if (block.id < TensorId::kNone) {
+  if (is_gradient(block.id)) {
     for (const auto& [address, weight] : blocks_) weight->gradient_had_home |= gradient_id(weight->id) == block.id;
   }
   return block.home->bytes();

@@ -18,6 +18,10 @@ inline TensorId gradient_id(TensorId weight) {
   return TensorId{-static_cast<int64_t>(weight)};
 }
 
+inline bool is_gradient(TensorId id) {
+  return id < TensorId::kNone;
+}
+
 /// It remembers what followed each pair of tensors. One tensor wouldn't do, since forward, backward and the optimiser
 /// pass the same weights in different orders. Its owner locks it.
 class UseOrder {
