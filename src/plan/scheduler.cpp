@@ -12,6 +12,11 @@ namespace {
 
 // A forecast takes time linear in the trace. Repeating one only after growth by a fixed share keeps the total linear.
 constexpr double kGrowthBetweenForecasts = 0.125;
+// Checking a step with this many operators is slow. After its first checks, and while it takes less than this share of
+// its budget, it is checked only when it has doubled.
+constexpr OpId kManyOps = 2048;
+constexpr int64_t kEagerChecks = 16;
+constexpr double kAmplePressure = 0.0625;
 
 }  // namespace
 
@@ -33,6 +38,8 @@ struct Scheduler::State {
   MemoryTarget target;
   int64_t forecast_work = 0;
   int64_t checked_ops = 0;  ///< Summed over all calls of `backward_fits`.
+  int64_t check_count = 0;
+  OpId ops_at_last_check = 0;
   double highest_checked_pressure = 0;
 };
 
@@ -177,6 +184,8 @@ int64_t Scheduler::missing_bytes() const {
 
 bool Scheduler::backward_fits() const {
   State& state = *state_;
+  ++state.check_count;
+  state.ops_at_last_check = state.now();
   state.checked_ops += state.now();
   state.highest_checked_pressure = std::max(state.highest_checked_pressure, state.memory_pressure());
   const Policy::Settings& settings = state.evictor.settings();
@@ -185,6 +194,9 @@ bool Scheduler::backward_fits() const {
 
 bool Scheduler::is_budget_check_due() const {
   const State& state = *state_;
+  if (state.now() >= kManyOps && state.check_count >= kEagerChecks && state.memory_pressure() < kAmplePressure) {
+    return state.now() / 2 >= state.ops_at_last_check;
+  }
   return share_of(state.checked_ops, kGrowthBetweenForecasts) <= state.now() ||
          state.memory_pressure() > (1 + kGrowthBetweenForecasts) * state.highest_checked_pressure;
 }

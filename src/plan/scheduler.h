@@ -151,7 +151,8 @@ class Scheduler {
 
   /// Whether to call `backward_fits` at the end of this forward. Calling it only then keeps the total time linear when
   /// a module is called many times before one backward. It is true for the first dozen or so calls of equal size, and
-  /// later whenever the operators, or the memory relative to the budget, have grown by about an eighth.
+  /// later whenever the operators, or the memory relative to the budget, have grown by about an eighth. A long
+  /// step that is far below its budget must have doubled.
   /// A caller that has skipped the latest check must make it before backward starts.
   [[nodiscard]] bool is_budget_check_due() const;
 

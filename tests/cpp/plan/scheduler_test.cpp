@@ -259,6 +259,22 @@ TEST(Scheduler, ChecksTheBudgetInLinearTimeOverManyCalls) {
   EXPECT_LE(work(10'000), 13 * work(1'000));
 }
 
+TEST(Scheduler, SeldomChecksAnAmpleBudget) {
+  constexpr int kCalls = 30'000;
+  Program program({Goal::Kind::kBudget, 100 * kMiB * kCalls});
+  int checked_ops = 0;
+  for (int call = 1; call <= kCalls; ++call) {
+    program.save_and_release(program.map_source());
+    if (!program.scheduler.is_budget_check_due()) continue;
+    EXPECT_TRUE(program.scheduler.backward_fits());
+    checked_ops += call;
+  }
+  EXPECT_GE(checked_ops, kCalls);
+  EXPECT_LE(checked_ops, 3 * kCalls);
+  program.run({.baseline = {.forward_bytes = 10 * kMiB * kCalls}});
+  EXPECT_TRUE(program.scheduler.is_budget_check_due());
+}
+
 TEST(Scheduler, ChecksTheBudgetAtOnceAfterALargeCallOrALowerBudget) {
   Program program({Goal::Kind::kBudget, 1000 * kMiB});
   for (int call = 0; call < 100; ++call) program.save_and_release(program.map_source());
