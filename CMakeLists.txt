@@ -38,21 +38,25 @@ if(TARGET slimgrad_pch)
   slimgrad_configure(slimgrad_pch)
 endif()
 
+# A package's sources lie wherever it is installed, and a pattern would take a bracket in that path for its own.
+string(REGEX REPLACE "([[*?])" "[\\1]" SLIMGRAD_ROOT_PATTERN "${PROJECT_SOURCE_DIR}")
+
 # The planner is built without PyTorch, so that it can't come to depend on it.
-file(GLOB plan_sources CONFIGURE_DEPENDS src/plan/*.cpp)
+file(GLOB plan_sources CONFIGURE_DEPENDS "${SLIMGRAD_ROOT_PATTERN}/src/plan/*.cpp")
 add_library(slimgrad_plan OBJECT ${plan_sources})
 target_compile_features(slimgrad_plan PUBLIC cxx_std_20)
 target_compile_options(slimgrad_plan PRIVATE -Wall -Wextra -Wno-missing-field-initializers ${SLIMGRAD_DIRECT_CALLS})
 target_include_directories(slimgrad_plan PUBLIC src)
 
-file(GLOB cold_sources CONFIGURE_DEPENDS src/profile/*.cpp src/toolkit/*.cpp)
+file(GLOB cold_sources CONFIGURE_DEPENDS "${SLIMGRAD_ROOT_PATTERN}/src/profile/*.cpp"
+                                         "${SLIMGRAD_ROOT_PATTERN}/src/toolkit/*.cpp")
 add_library(slimgrad_cold OBJECT ${cold_sources})
 target_include_directories(slimgrad_cold PRIVATE include)
 target_link_libraries(slimgrad_cold PRIVATE slimgrad::torch)
 slimgrad_configure(slimgrad_cold)
 slimgrad_optimize_lightly(slimgrad_cold)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${SLIMGRAD_ROOT_PATTERN}/src/*.cpp")
 list(REMOVE_ITEM sources ${plan_sources} ${cold_sources})
 add_library(slimgrad SHARED ${sources} $<TARGET_OBJECTS:slimgrad_plan> $<TARGET_OBJECTS:slimgrad_cold>)
 add_library(slimgrad::slimgrad ALIAS slimgrad)

@@ -2,7 +2,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 slimgrad_find_torch_library(torch_python)
 
 # pybind11 is the copy among PyTorch's headers: only that one is sure to share PyTorch's registered types.
-file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS "${SLIMGRAD_ROOT_PATTERN}/python/bindings/*.cpp")
 Python_add_library(_C MODULE WITH_SOABI ${sources})
 target_link_libraries(_C PRIVATE slimgrad "${SLIMGRAD_torch_python_LIBRARY}")
 slimgrad_configure(_C)
