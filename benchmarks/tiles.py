@@ -29,7 +29,9 @@ def chunked_by_hand(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Te
 
 
 def chunked_by_pytorch(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    return F.linear_cross_entropy(hidden, weight, labels, options=torch.nn.LinearCrossEntropyOptions())
+    # The size that it would choose for so narrow a model is several times slower.
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=CHUNK_TOKENS, chunking_method=None)
+    return F.linear_cross_entropy(hidden, weight, labels, options=options)
 
 
 def measure(model: Any, length: int, rounds: int) -> dict[str, tuple[int, float]]:
