@@ -403,25 +403,37 @@ std::unique_ptr<OperandListener::Use> HostPager::use(const Kernel& kernel) {
   const int64_t counted_bytes = std::min(newly_used_bytes, most_borrowed_bytes_ - borrowed_bytes_);
   if (has_ceiling && counted_bytes > 0) use->borrow(counted_bytes);
 
-  for (const auto& [block, memory, is_written] : use->touches) {
-    lock.lock();
-    // A write to a huge page that is mapped for reading would break it up.
-    if (block->home && is_written && !block->is_mapped_writable && block->resident_bytes > 0) drop(*block);
-    const int64_t home_bytes = block->home ? block->home->bytes() : 0;
-    const bool is_whole = memory.size() == block->memory.size();
-    const int64_t missing_bytes =
-        std::min(home_bytes - block->resident_bytes, is_whole ? home_bytes : std::ssize(memory));
-    lock.unlock();
-    if (missing_bytes == 0) continue;
-    if (has_ceiling && !ResidentCeiling::make_room(missing_bytes)) continue;
-    populate_pages(memory.data(), std::ssize(memory), is_written);
-    const std::scoped_lock relock(mutex_);
-    const int64_t added_bytes = std::min(missing_bytes, home_bytes - block->resident_bytes);
-    block->resident_bytes += added_bytes;
-    resident_bytes_ += added_bytes;
-    block->is_mapped_writable |= is_written;
-  }
+  for (const auto& [block, memory, is_written] : use->touches) bring_in(*block, memory, is_written);
   return use;
+}
+
+void HostPager::bring_in(Block& block, std::span<char> memory, bool is_written) {
+  std::unique_lock lock(mutex_);
+  if (!block.home) return;
+  // A write to a huge page that is mapped for reading would break it up.
+  if (is_written && !block.is_mapped_writable && block.resident_bytes > 0) drop(block);
+  // Linux unmaps pages by itself when it is short of memory, and their room may have been given away since.
+  if (has_ceiling_ && block.resident_bytes > kMostUnseenBytes &&
+      unseen_file_bytes(resident_memory().in_files) < -kMostUnseenBytes) {
+    drop(block);
+    drop_unseen();
+  }
+  const int64_t home_bytes = block.home->bytes();
+  const int64_t touched_bytes = memory.size() == block.memory.size() ? home_bytes : std::ssize(memory);
+  const auto missing_bytes = [&] { return std::min(home_bytes - block.resident_bytes, touched_bytes); };
+  const int64_t wanted_bytes = missing_bytes();
+  if (wanted_bytes == 0) return;
+  if (has_ceiling_) {
+    lock.unlock();
+    if (!ResidentCeiling::make_room(wanted_bytes)) return;
+    lock.lock();
+  }
+  // The pages are counted first, or the guard thread would take them for unseen ones, and drop them as they come.
+  resident_bytes_ += missing_bytes();
+  block.resident_bytes += missing_bytes();
+  block.is_mapped_writable |= is_written;
+  lock.unlock();
+  populate_pages(memory.data(), std::ssize(memory), is_written);
 }
 
 void HostPager::read_ahead_of(const Block& block) {

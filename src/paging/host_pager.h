@@ -75,6 +75,7 @@ class HostPager final : public Pager, public Reclaimer {
   // These take the lock.
   bool swap_for_home(const at::Tensor& tensor, const std::shared_ptr<Place>& place, TensorId id,
                      c10::function_ref<void(const Home&, int64_t offset)> fill, bool keeps_original);
+  void bring_in(Block& block, std::span<char> memory, bool is_written);
   void update_watch();
   void guard_ceiling();
 

@@ -1,7 +1,9 @@
 """Training with paged weights, gradients and state: plain's bits, within the limit as the kernel reports it."""
 
 import copy
+import ctypes
 import functools
+import mmap
 import pickle
 import warnings
 import weakref
@@ -388,6 +390,20 @@ def test_a_table_that_is_larger_than_the_room(tmp_path):
             model(torch.tensor([150_001]))
 
     assert_born_paged_as_plain(program, tmp_path, make)
+
+
+def test_room_is_made_for_a_weight_that_linux_has_unmapped(tmp_path):
+    with slimgrad.paged(tmp_path):
+        large, others = nn.Linear(4096, 8192, bias=False), mlp(depth=24)
+    limit = limit_with(200)
+    model = slimgrad.slim(nn.ModuleList([large, others]), limit=limit, offload=tmp_path).requires_grad_(False)
+    expected = large.weight.sum()
+    pages = ctypes.c_void_p(large.weight.data_ptr()), ctypes.c_size_t(large.weight.nbytes)
+    assert ctypes.CDLL(None).madvise(*pages, mmap.MADV_DONTNEED) == 0
+    for weight in model[1].parameters():
+        weight.sum()
+    assert torch.equal(large.weight.sum(), expected)
+    assert peak_bytes() <= limit
 
 
 def test_a_step_that_raises_leaves_paged_alone(tmp_path):
