@@ -47,7 +47,10 @@ def measure(model: Any, length: int, rounds: int) -> dict[str, tuple[int, float]
     for name, head_loss in ("a chunked loss", chunked_by_hand), ("`linear_cross_entropy`", chunked_by_pytorch):
         methods[f"Checkpoints and {name}"] = task._replace(loss=functools.partial(rewritten, head_loss)).checkpointed()
     peaks = [peak_of_step(forward) for forward in methods.values()]
-    for name, budget in ("Tiles at the lower of those two", min(peaks)), ("Tiles at 0.02", peaks[0] // 50):
+    for name, budget in (
+        ("Tiles at the lower of those two", min(peaks)),
+        ("Tiles at 0.02 of plain's peak", peaks[0] // 50),
+    ):
         methods[name] = task.within(slimgrad.Scope(budget, exact=False))
         peaks.append(peak_of_step(methods[name]))
     _, ratios = time_ratios(task.plain, list(methods.values())[1:], rounds)
