@@ -217,8 +217,7 @@ class DryRun {
     state.gradients.resize(std::max<size_t>(state.gradients.size(), edge.input_nr + 1));
     Gradient& sum = state.gradients[edge.input_nr];
     const bool is_first = !sum.block;
-    const bool is_paged =
-        !paged_weights_->empty() && paged_weights_->contains(leaf_summed_at(edge).unsafeGetTensorImpl());
+    const bool is_paged = !paged_weights_->empty() && paged_weights_->contains(identity_of(leaf_summed_at(edge)));
     if (is_paged && !is_first) sum.block = allocate(gradient_bytes(*edge.function, edge.input_nr)).block;
     if (!gradient.block) {
       state.is_passed_by = true;

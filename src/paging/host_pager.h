@@ -8,6 +8,8 @@
 // the address that they have (see Note [Always valid]). Until the first home exists, operators aren't even observed.
 #pragma once
 
+#include <slimgrad/bytes.h>
+
 #include <atomic>
 #include <map>
 #include <thread>
@@ -67,6 +69,9 @@ class HostPager final : public Pager, public Reclaimer {
   };
   using BlockPtr = std::shared_ptr<Block>;
   class KernelUse;
+
+  /// How far the resident pages of files may be from what has been counted.
+  static constexpr int64_t kMostUnseenBytes = 8_MiB;
 
   HostPager();
   static void free_own_home(void* address);

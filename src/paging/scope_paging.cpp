@@ -50,7 +50,7 @@ std::vector<at::Tensor> ScopePaging::manage(c10::ArrayRef<at::Tensor> tensors, c
   std::unordered_set<const c10::TensorImpl*> seen;
   bool has_managed = false;
   for (const at::Tensor& tensor : tensors) {
-    if (!has_large_on(tensor, device) || !seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
+    if (!has_large_on(tensor, device) || !seen.insert(identity_of(tensor)).second) continue;
     Pager& pager = Pager::of(device);
     if (!pager.manage(tensor, place_)) continue;
     has_managed = true;
@@ -120,7 +120,7 @@ void ScopePaging::begin_step(c10::Device device) {
   const std::scoped_lock lock(mutex_);
   trained_.clear();
   if (!Pager::of(device).counts_as_free()) return;
-  for (const at::Tensor& weight : trained) trained_.insert(weight.unsafeGetTensorImpl());
+  for (const at::Tensor& weight : trained) trained_.insert(identity_of(weight));
 }
 
 void ScopePaging::end_step(c10::Device device) {
@@ -134,10 +134,9 @@ bool ScopePaging::pages_any(c10::ArrayRef<at::Tensor> weights) {
   if (place_->folder() == nullptr && !place_->has_host()) return false;
   std::unordered_set<const c10::TensorImpl*> listed;
   for (const at::Tensor& tensor : list_tensors()) {
-    if (is_large(tensor) && has_place_for(tensor.device())) listed.insert(tensor.unsafeGetTensorImpl());
+    if (is_large(tensor) && has_place_for(tensor.device())) listed.insert(identity_of(tensor));
   }
-  return std::ranges::any_of(weights,
-                             [&](const at::Tensor& each) { return listed.contains(each.unsafeGetTensorImpl()); });
+  return std::ranges::any_of(weights, [&](const at::Tensor& each) { return listed.contains(identity_of(each)); });
 }
 
 std::unique_ptr<ResultsManaged> ScopePaging::begin_optimizer(c10::ArrayRef<at::Tensor> tensors,

@@ -36,7 +36,7 @@ void Scope::step(torch::optim::Optimizer& optimizer) const {
     for (const at::Tensor& weight : group.params()) {
       if (!weight.grad().defined() || !detail::is_plain(weight)) continue;
       weights.push_back(weight);
-      const bool has_state = optimizer.state().count(weight.unsafeGetTensorImpl()) > 0;
+      const bool has_state = optimizer.state().count(detail::identity_of(weight)) > 0;
       bytes[weight.device()] += has_state ? 0 : kMostStatePerWeight * detail::bytes_of(weight);
       largest_bytes[weight.device()] = std::max(largest_bytes[weight.device()], detail::bytes_of(weight));
     }

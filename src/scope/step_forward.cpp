@@ -6,6 +6,7 @@
 #include "scope/state.h"
 #include "scope/step.h"
 #include "torch/stack.h"
+#include "torch/view.h"
 
 namespace slimgrad::detail {
 namespace {
@@ -25,9 +26,8 @@ TrainedInputs trained_inputs_of(Arguments arguments) {
     if (!input.requires_grad()) return;
     const at::TensorBase& base = input.is_view() ? input._base() : input;
     const bool is_leaf = base.is_leaf();
-    inputs.gradient_flags =
-        2 * inputs.gradient_flags + (is_leaf && base.unsafeGetTensorImpl()->grad().defined() ? 1 : 0);
-    if (is_leaf) inputs.weights += reinterpret_cast<uintptr_t>(base.unsafeGetTensorImpl());
+    inputs.gradient_flags = 2 * inputs.gradient_flags + (is_leaf && identity_of(base)->grad().defined() ? 1 : 0);
+    if (is_leaf) inputs.weights += reinterpret_cast<uintptr_t>(identity_of(base));
   });
   return inputs;
 }

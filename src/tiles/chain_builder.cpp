@@ -11,13 +11,10 @@
 #include "ops/operator.h"
 #include "torch/kernel_state.h"
 #include "torch/stack.h"
+#include "torch/view.h"
 
 namespace slimgrad::detail::tiles {
 namespace {
-
-bool is_wrapped(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->is_wrapped_number();
-}
 
 DimMap broadcast_map(at::IntArrayRef from, at::IntArrayRef to) {
   DimMap map;
@@ -102,7 +99,7 @@ const c10::IValue* ChainBuilder::argument_named(std::string_view name) const {
 std::vector<at::Tensor> ChainBuilder::tensor_arguments() const {
   std::vector<at::Tensor> tensors;
   for_each_tensor(arguments_, [&](const at::Tensor& tensor) {
-    if (!is_wrapped(tensor)) tensors.push_back(tensor);
+    if (!is_wrapped_number(tensor)) tensors.push_back(tensor);
   });
   return tensors;
 }
@@ -112,7 +109,7 @@ std::vector<at::ScalarType> ChainBuilder::result_types(const TileCall& call, int
   const OwnOperatorsGuard own;
   const DimMap* map = call.dim_maps.data();
   torch::jit::Stack stack = replace_tensors(call.arguments, [&](const at::Tensor& tensor) {
-    if (is_wrapped(tensor)) return tensor;
+    if (is_wrapped_number(tensor)) return tensor;
     at::DimVector sizes;
     for (const int64_t along : *map++)
       sizes.push_back(along == kWhole ? std::min(length, tensor.sizes()[sizes.size()]) : 1);
@@ -144,7 +141,7 @@ ExpressionPtr ChainBuilder::express(TileCall call, at::IntArrayRef sizes, at::Sc
   std::vector<ExpressionPtr> inputs;
   for_each_tensor(call.arguments, [&](const at::Tensor& tensor) {
     const bool is_weight = rule_.tiles == Tiles::kProduct && inputs.size() + 1 == call.dim_maps.size();
-    if (!is_wrapped(tensor)) inputs.push_back(input(tensor, is_weight));
+    if (!is_wrapped_number(tensor)) inputs.push_back(input(tensor, is_weight));
   });
   return call_expression(kind, std::move(call), sizes, dtype, std::move(inputs));
 }

@@ -5,6 +5,7 @@
 #include "ops/backends.h"
 #include "tiles/chain_builder.h"
 #include "tiles/convolution.h"
+#include "torch/intercept.h"
 #include "torch/kernel_state.h"
 #include "torch/stack.h"
 
@@ -32,7 +33,7 @@ std::optional<c10::Device> device_of(Arguments arguments) {
 bool try_rule(const OperatorCall& call, const OpRule& rule, const Room& room) {
   const std::optional<c10::Device> device = device_of(call.arguments());
   if (!device) return false;
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const NoAutocast no_autocast;
   const std::vector<at::Tensor> results = ChainBuilder(call, rule, room, *device).build();
   if (results.empty()) return false;
   torch::jit::drop(call.stack, call.arguments().size());

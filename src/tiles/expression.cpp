@@ -5,13 +5,10 @@
 #include "kernels/bits.h"
 #include "torch/kernel_state.h"
 #include "torch/stack.h"
+#include "torch/view.h"
 
 namespace slimgrad::detail::tiles {
 namespace {
-
-bool is_number(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->is_wrapped_number();
-}
 
 class InputExpression final : public Expression {
  public:
@@ -32,7 +29,7 @@ class CallExpression final : public Expression {
     const OwnOperatorsGuard own;
     const at::Tensor placeholder = at::empty({0});
     call_.arguments = replace_tensors(
-        call_.arguments, [&](const at::Tensor& tensor) { return is_number(tensor) ? tensor : placeholder; });
+        call_.arguments, [&](const at::Tensor& tensor) { return is_wrapped_number(tensor) ? tensor : placeholder; });
     for (const DimMap& map : call_.dim_maps) {
       for (const int64_t dim : map) {
         if (dim != kWhole) is_followed_[dim] = 1;
@@ -66,7 +63,7 @@ class CallExpression final : public Expression {
   [[nodiscard]] at::Tensor compute(const Box& box, at::TensorList parts) const override {
     const at::Tensor* next = parts.begin();
     torch::jit::Stack stack = replace_tensors(
-        call_.arguments, [&](const at::Tensor& tensor) { return is_number(tensor) ? tensor : *next++; });
+        call_.arguments, [&](const at::Tensor& tensor) { return is_wrapped_number(tensor) ? tensor : *next++; });
     call_.op.callBoxed(stack);
     return box.within(computed_for(box)).of(std::move(stack[call_.result]).toTensor());
   }

@@ -5,8 +5,6 @@
 // evict, and is copied before an operator in the scope writes it. Any other change fails a checksum, and is an error.
 #pragma once
 
-#include <torch/csrc/autograd/saved_variable.h>
-
 #include <atomic>
 #include <unordered_map>
 

@@ -1,6 +1,6 @@
 #include "tiles/tiled_backward.h"
 
-#include <torch/csrc/autograd/autograd.h>
+#include <torch/autograd.h>
 
 #include "ops/operator.h"
 #include "rules/node_rules.h"

@@ -76,4 +76,9 @@ class KernelGuard {
   c10::impl::ExcludeDispatchKeyGuard unseen_{kInterceptKey};
 };
 
+/// While it lives, autocast leaves this thread's operators alone, on every device.
+class NoAutocast {
+  c10::impl::ExcludeDispatchKeyGuard guard_{c10::autocast_dispatch_keyset};
+};
+
 }  // namespace slimgrad::detail

@@ -76,6 +76,16 @@ inline bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
   return a.is_alias_of(b) && View(a) == View(b);
 }
 
+/// The identity of a tensor, which its views don't share.
+inline c10::TensorImpl* identity_of(const at::TensorBase& tensor) {
+  return tensor.unsafeGetTensorImpl();
+}
+
+/// Whether it stands for a Python or C++ number that was passed to an operator.
+inline bool is_wrapped_number(const at::Tensor& tensor) {
+  return identity_of(tensor)->is_wrapped_number();
+}
+
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
 inline c10::StorageImpl* storage_of(const c10::Storage& storage) {
