@@ -48,6 +48,7 @@ void Overflow::set_room(int64_t bytes) {
 int64_t Overflow::measure_budget() {
   const auto measure = [&] { return scope_->limit()->measure_room(device_) + memory_.live_bytes(); };
   int64_t room_bytes = measure();
+  room_after_trim_bytes_ = std::max(room_after_trim_bytes_, room_bytes);  // a ceiling trims the heap too
   // Small tensors that were evicted are still resident, and would cause more evictions.
   const bool is_tight = memory_.peak_bytes() > room_bytes / 2;
   if (device_.is_cpu() && is_tight && room_bytes < room_after_trim_bytes_ - kTrimmedBytes) {

@@ -155,7 +155,7 @@ def test_the_last_output_that_the_loop_holds_is_counted():
 def test_small_tensors_and_the_steps_records_are_counted():
     weight, x = torch.ones(8192, requires_grad=True), torch.randn(8192)
     scope = slimgrad.Scope(limit=(limit := limit_with(120)))
-    for _ in range(2):
+    for _ in range(4):  # a later step begins with the last one's free heap still resident
         with scope:
             h = x
             for _ in range(3000):
