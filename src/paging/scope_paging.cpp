@@ -1,11 +1,10 @@
 #include "paging/scope_paging.h"
 
-#include <ATen/DeviceAccelerator.h>
-
 #include <algorithm>
 
 #include "paging/device_pager.h"
 #include "paging/host_pager.h"
+#include "torch/placement.h"
 #include "torch/view.h"
 
 namespace slimgrad::detail {
@@ -92,8 +91,7 @@ int64_t ScopePaging::prepare(c10::Device device, int64_t coming_bytes) {
 
 // A trainer moves its model to the accelerator later, and the limit is then none on host memory.
 void ScopePaging::manage_now() {
-  const bool may_leave_cpu = at::accelerator::getAccelerator(/*checked=*/false) && at::accelerator::deviceCount() > 0;
-  if (place_->folder() == nullptr || may_leave_cpu) return;
+  if (place_->folder() == nullptr || count_accelerators() > 0) return;
   const std::vector<at::Tensor> tensors = list_tensors();
   if (std::ranges::none_of(tensors, [](const at::Tensor& tensor) { return has_large_on(tensor, at::kCPU); })) return;
   copy_checkpoints(tensors);

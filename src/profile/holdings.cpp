@@ -9,6 +9,7 @@
 #include <unordered_set>
 
 #include "memory/accelerator_meter.h"
+#include "torch/placement.h"
 #include "torch/view.h"
 
 namespace slimgrad::detail {
@@ -69,7 +70,7 @@ c10::Device device_to_watch(std::optional<c10::Device> asked, c10::ArrayRef<at::
   const auto accelerator = at::accelerator::getAccelerator();
   if (asked) {
     if (asked->is_cpu()) return at::kCPU;
-    TORCH_CHECK_VALUE(asked->type() == accelerator && std::max<int>(asked->index(), 0) < at::accelerator::deviceCount(),
+    TORCH_CHECK_VALUE(asked->type() == accelerator && std::max<int>(asked->index(), 0) < count_accelerators(),
                       "slimgrad: there is no device ", *asked, " to measure.");
     return asked->has_index() ? *asked : c10::Device(asked->type(), at::accelerator::getDeviceIndex());
   }
@@ -78,7 +79,7 @@ c10::Device device_to_watch(std::optional<c10::Device> asked, c10::ArrayRef<at::
     if (weight.defined() && is_plain(weight)) bytes[weight.device()] += bytes_of(weight);
   }
   if (!bytes.empty()) return std::ranges::max_element(bytes, {}, [](const auto& entry) { return entry.second; })->first;
-  if (accelerator && at::accelerator::deviceCount() > 0 && c10::getDeviceAllocator(*accelerator)->initialized()) {
+  if (accelerator && count_accelerators() > 0 && c10::getDeviceAllocator(*accelerator)->initialized()) {
     const c10::Device current(*accelerator, at::accelerator::getDeviceIndex());
     if (residence_on(current).now_bytes > 0) return current;
   }

@@ -1,7 +1,6 @@
 #include "slimgrad/modules.h"
 
 #include <ATen/DeviceAccelerator.h>
-#include <torch/cuda.h>
 
 #include <vector>
 
@@ -14,11 +13,6 @@ std::vector<at::Tensor> parameters_then_buffers(const torch::nn::Module& module)
   std::vector<at::Tensor> tensors = module.parameters();
   for (at::Tensor& buffer : module.buffers()) tensors.push_back(std::move(buffer));
   return tensors;
-}
-
-int accelerator_count(at::DeviceType type) {
-  // Where there is no GPU, torch.compile installs a device guard that pretends to have one.
-  return type == at::kCUDA ? torch::cuda::device_count() : detail::device_count(type);
 }
 
 }  // namespace
@@ -42,7 +36,7 @@ at::Device detail::existing_device(std::string_view call, at::Device device) {
   const bool linked = detail::is_linked(type);
   if (linked && !at::accelerator::isAccelerator(type)) return device;
 
-  const int count = linked ? accelerator_count(type) : 0;
+  const int count = detail::device_count(type);
   TORCH_CHECK(count > 0, call, ": the device '", device, "' doesn't exist: ", c10::DeviceTypeName(type),
               " is not available here. Use the CPU, or check the driver and that PyTorch was built for it.");
   TORCH_CHECK(device.index() < count, call, ": the device '", device, "' doesn't exist. Choose an index from 0 to ",

@@ -39,7 +39,8 @@ std::optional<c10::Device> requested_accelerator(c10::ArrayRef<c10::IValue> argu
     const c10::Device device = argument.toDevice();
     if (!at::isAccelerator(device.type()) || !c10::impl::hasDeviceGuardImpl(device.type())) return std::nullopt;
     const auto& backend = *c10::impl::getDeviceGuardImpl(device.type());
-    if (std::max<int>(device.index(), 0) >= backend.deviceCount()) return std::nullopt;  // the operator will say so
+    if (std::max<int>(device.index(), 0) >= device_count(device.type()))
+      return std::nullopt;  // the operator will say so
     at::globalContext().lazyInitDevice(device.type());
     return device.has_index() ? device : backend.getDevice();
   }
@@ -51,7 +52,14 @@ bool is_linked(c10::DeviceType type) {
 }
 
 int device_count(c10::DeviceType type) {
-  return is_linked(type) ? c10::impl::getDeviceGuardImpl(type)->deviceCount() : 0;
+  // Where CUDA has no device, a fake tensor, as in `torch.compile`, leaves a guard behind that claims to have one.
+  if (!is_linked(type) || (type == at::kCUDA && !at::hasCUDA())) return 0;
+  return c10::impl::getDeviceGuardImpl(type)->deviceCount();
+}
+
+int count_accelerators() {
+  const auto type = at::accelerator::getAccelerator();
+  return type ? device_count(*type) : 0;
 }
 
 c10::Device current_device(c10::DeviceType type) {

@@ -13,6 +13,7 @@ std::optional<c10::Device> requested_accelerator(c10::ArrayRef<c10::IValue> argu
 
 /// How many devices of a type there are: none if its backend isn't linked.
 int device_count(c10::DeviceType type);
+int count_accelerators();
 bool is_linked(c10::DeviceType type);
 c10::Device current_device(c10::DeviceType type);
 

@@ -16,6 +16,9 @@ from torch import nn, optim
 import slimgrad
 
 pytestmark = pytest.mark.filterwarnings("error:slimgrad")
+before_the_first_forward = pytest.mark.skipif(
+    torch.accelerator.is_available(), reason="the model might still move to the accelerator"
+)
 
 
 class Lion(optim.Optimizer):
@@ -360,16 +363,20 @@ def test_an_optimiser_for_each_weight_that_steps_in_backward(tmp_path):
     assert_born_paged_as_plain(program, tmp_path, functools.partial(mlp, depth=12))
 
 
+@before_the_first_forward
 def test_state_that_a_constructor_makes(tmp_path):
+    with torch._subclasses.FakeTensorMode():  # after which CUDA's guard claims to have a device
+        pass
     assert_born_paged_as_plain(
         lambda model: train(model, optim.Adagrad(model.parameters())), tmp_path, functools.partial(mlp, depth=24)
     )
 
 
+@before_the_first_forward
 def test_a_constructors_state_goes_to_the_folder_of_its_own_model(tmp_path):
     folders = [tmp_path / name for name in ("first", "second")]
-    limit = limit_with()
-    models = [slimgrad.slim(mlp(2), limit=limit + 1024 * MIB, offload=folders[0]), slimgrad.paged(folders[1])(mlp)(24)]
+    models, limit = [mlp(2), slimgrad.paged(folders[1])(mlp)(24)], limit_with()
+    slimgrad.slim(models[0], limit=limit + 1024 * MIB, offload=folders[0])
     slimgrad.slim(models[1], limit=limit, offload=folders[1])
     state = optim.Adagrad(models[1].parameters()).state[models[1][0].weight]["sum"]
     assert is_in(folders[1], state)
@@ -392,6 +399,7 @@ def test_a_table_that_is_larger_than_the_room(tmp_path):
     assert_born_paged_as_plain(program, tmp_path, make)
 
 
+@before_the_first_forward
 def test_room_is_made_for_a_weight_that_linux_has_unmapped(tmp_path):
     with slimgrad.paged(tmp_path):
         large, others = nn.Linear(4096, 8192, bias=False), mlp(depth=24)
