@@ -136,7 +136,8 @@ std::optional<MemoryProfile::Precedent> Step::find_precedent() const {
   if (!has_goal_ && (proof || (!match_.is_exact() && plans_.measured_steps() >= kStepsAlwaysMeasured))) {
     return MemoryProfile::Precedent{.peak_bytes = proof ? proof->peak_bytes : 0};
   }
-  if (!proof) return std::nullopt;
+  // Baselines alone don't always leave room for the copies that are on their way, so only readings keep that budget.
+  if (!proof || tape_->offload_backend()) return std::nullopt;
   return MemoryProfile::Precedent{
       .trace = {cached, &cached->trace},
       .baselines = {proof, &proof->baselines},

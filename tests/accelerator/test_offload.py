@@ -51,6 +51,15 @@ def x(device):
     return torch.rand(512, 512).mul(0.5).to(device).requires_grad_()
 
 
+def test_a_repeated_step_that_offloads_is_still_measured(x, testdev):
+    scope, readings = slimgrad.Scope("12MiB", offload="cpu"), []
+    for _ in range(4):
+        testdev.take_statistics_reads()
+        gradient_of_chain(scope, x)
+        readings.append(testdev.take_statistics_reads())
+    assert readings[-1] >= 0.9 * readings[1]
+
+
 def test_budget_that_only_offloading_can_meet(x, place):
     plain = gradient_of_chain(contextlib.nullcontext(), x)
     with pytest.raises(slimgrad.BudgetError):
