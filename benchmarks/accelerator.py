@@ -60,7 +60,11 @@ class Comparison:
             return self.row(method, self.task.within(slimgrad.Scope(budget)), True, budget)
         except slimgrad.BudgetError as error:
             needed = error.needed_bytes
-        return self.row(f"{method}, refused: as advised", self.task.within(slimgrad.Scope(needed)), True, needed)
+        try:
+            return self.row(f"{method}, refused: as advised", self.task.within(slimgrad.Scope(needed)), True, needed)
+        except slimgrad.BudgetError as error:
+            self.failures.append(f"{self.name}, {method}: the advised budget failed too. {error}")
+        return f"| {self.name} | {method}, refused twice |"
 
     def eager_rows(self) -> Iterator[str]:
         yield self.row("plain", self.task.plain)

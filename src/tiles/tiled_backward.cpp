@@ -24,7 +24,7 @@ namespace {
 
 using torch::autograd::variable_list;
 
-class TiledBackward final : public GraphNode, public SelfDescribedNode {
+class TiledBackward final : public WeaklyOwnedNode<>, public SelfDescribedNode {
  public:
   TiledBackward(const BoundChain& bound, std::vector<std::shared_ptr<InputSlot>> slots)
       : chain_(bound.chain), room_(bound.room), device_(bound.device), slots_(std::move(slots)) {
@@ -82,6 +82,9 @@ class TiledBackward final : public GraphNode, public SelfDescribedNode {
   }
 
  private:
+  // The chain's root links back to this node.
+  void release_members() override { const Chain released = std::move(chain_); }
+
   [[nodiscard]] at::Tensor start_sum_for(const Expression& target, at::TensorList inputs) const {
     const bool is_input = target.kind == Expression::Kind::kInput;
     return start_sum(target, is_input ? inputs[chain_.position_of(target)] : at::Tensor(), device_);
@@ -182,7 +185,7 @@ class TiledBackward final : public GraphNode, public SelfDescribedNode {
     return results;
   }
 
-  const Chain chain_;
+  Chain chain_;
   const Room room_;
   const c10::Device device_;
   std::vector<std::shared_ptr<InputSlot>> slots_;  // by input

@@ -46,4 +46,24 @@ inline bool refers_to(const WeakNodePtr& weak, const GraphNode& node) {
 
 #endif
 
+/// A node whose members refer to it weakly. Where nodes count their own references, a weak one puts off the destructor,
+/// so such members must go with the last strong one.
+template <typename Node = GraphNode>
+class WeaklyOwnedNode : public Node {
+  virtual void release_members() = 0;
+};
+
+template <typename Node>
+  requires std::is_base_of_v<c10::intrusive_ptr_target, Node>
+class WeaklyOwnedNode<Node> : public Node {
+ public:
+  void release_resources() override {
+    Node::release_resources();
+    release_members();
+  }
+
+ private:
+  virtual void release_members() = 0;
+};
+
 }  // namespace slimgrad::detail
