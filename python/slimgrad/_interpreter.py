@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from concurrent.futures.thread import _worker
 
 import torch
 from torch import nn
@@ -25,7 +26,9 @@ def has_effect(operator_name: str) -> bool:
 
 
 def has_other_threads() -> bool:
-    return sum(not thread.daemon for thread in threading.enumerate()) > 1
+    """A pool's worker that waits for work doesn't count: `torch.compile` leaves some behind for good."""
+    idle = {ident for ident, frame in sys._current_frames().items() if frame.f_code is _worker.__code__}
+    return sum(not thread.daemon and thread.ident not in idle for thread in threading.enumerate()) > 1
 
 
 def allowed_share_of(device: torch.device) -> float:

@@ -27,7 +27,7 @@ class ConcurrencyProbe {
  public:
   ConcurrencyProbe();
 
-  /// Whether two of the program's own threads have allocated CPU tensors since, or Python has other threads running.
+  /// Whether two of the program's own threads have allocated CPU tensors since, or Python has other threads at work.
   [[nodiscard]] bool has_seen_other_threads() const;
 
  private:

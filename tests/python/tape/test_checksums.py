@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -145,7 +146,8 @@ def test_precision_settings_are_left_as_they_were_stated():
     assert (torch.backends.mkldnn.matmul.fp32_precision, torch.backends.mkldnn.conv.fp32_precision) == ("none", "none")
 
 
-def test_other_threads_never_see_forwards_settings():
+@pytest.mark.parametrize(("pool_is_busy", "dtype"), [(True, torch.float64), (False, torch.float32)])
+def test_a_replay_takes_forwards_settings_unless_another_thread_would_see_them(pool_is_busy, dtype):
     seen, x = set(), torch.nn.Parameter(torch.randn(N, N))
 
     @torch.library.custom_op("checksums::note_dtype", mutates_args=())
@@ -153,19 +155,22 @@ def test_other_threads_never_see_forwards_settings():
         seen.add(torch.get_default_dtype())
         return h * 2
 
-    stop = threading.Event()
-    other = threading.Thread(target=stop.wait)
-    with scope_for("everything") as scope:
-        loss = (note_dtype((x + 1).detach()) * x).sum()
-    seen.clear()
-    other.start()
-    torch.set_default_dtype(torch.float64)
-    try:
-        loss.backward()
-    finally:
-        torch.set_default_dtype(torch.float32)
-        stop.set()
-        other.join()
-    assert seen == {torch.float64}
+    both_there = threading.Barrier(2)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with scope_for("everything") as scope:
+            loss = (note_dtype((x + 1).detach()) * x).sum()
+        seen.clear()
+        if pool_is_busy:
+            pool.submit(lambda: (both_there.wait(), both_there.wait()))
+            both_there.wait()
+        torch.set_default_dtype(torch.float64)
+        try:
+            loss.backward()
+        finally:
+            torch.set_default_dtype(torch.float32)
+            if pool_is_busy:
+                both_there.wait()
+    assert seen == {dtype}
     assert scope.stats().recomputed_ops > 0
     assert torch.equal(x.grad, (x.detach() + 1) * 2)
