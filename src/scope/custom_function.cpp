@@ -116,8 +116,7 @@ void follow_cpp_functions() {
       const auto packed = std::make_shared<PackedTensor>(tensor);
       const c10::IValue argument(tensor);
       const c10::AutoGradMode as_when_saved(true);  // autograd turns it off for a hook
-      // Nothing tells its node, so `hold_returned_saves` can't be used. A tensor without a graph stays the very tensor.
-      if (!tensor.requires_grad()) return packed;
+      if (!tensor.requires_grad()) return packed;   // it comes back as the very tensor
       if (const auto step = ScopeDispatcher::step_recording(argument)) {
         Step::CallSite site;
         Call call = step->prepare(rule_of_function("a custom function"), nullptr, {}, site);
@@ -125,7 +124,7 @@ void follow_cpp_functions() {
       } else {
         packed->abandon();
       }
-      return packed;
+      return held_if_returned(packed, tensor);
     }
   };
   if (Interpreter::installed() != nullptr) return;

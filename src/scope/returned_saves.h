@@ -9,13 +9,17 @@
 #include <ATen/core/Tensor.h>
 
 #include "torch/node.h"
+#include "torch/saved_tensor_hook.h"
 
 namespace slimgrad::detail {
 
 /// `saved` are the tensors of `node` that a hook has packed.
 void hold_returned_saves(GraphNode& node, at::TensorList saved);
 
-/// Lets go of those that this thread holds and the program no longer does. The end of backward lets go of the rest.
+/// The same where the node isn't known, as in C++: `packed` is what a hook made of `tensor`.
+std::shared_ptr<SavedTensor> held_if_returned(std::shared_ptr<SavedTensor> packed, const at::Tensor& tensor);
+
+/// Lets go of those that this thread holds in vain. The end of backward lets go of the rest.
 void release_returned_saves();
 
 }  // namespace slimgrad::detail

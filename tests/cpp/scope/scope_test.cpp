@@ -123,6 +123,36 @@ TEST(Scope, RecomputesWhatACustomFunctionSavesWithoutCallingItAgain) {
   EXPECT_EQ(CountedSine::calls, kLinks);
 }
 
+/// A loss, whose backward takes its own gradient to be 1.
+struct DotProduct : torch::autograd::Function<DotProduct> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& left,
+                            const at::Tensor& right) {
+    context->save_for_backward({right, left});
+    return left.dot(right);
+  }
+
+  static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& /*gradients*/) {
+    return context->get_saved_variables();
+  }
+};
+
+TEST(Scope, CopiesASavedTensorThatACustomFunctionReturnsAsAGradient) {
+  const auto train = [](const Scope* scope, bool retains_graph) {
+    const at::Tensor weight = torch::linspace(-2, 2, 4096).requires_grad_();
+    const at::Tensor other = torch::linspace(1, 3, 4096).requires_grad_();
+    for (int step = 0; step < 3; ++step) {
+      const auto forward = [&] { return DotProduct::apply(weight, retains_graph ? other.sin() : other); };
+      const at::Tensor loss = scope != nullptr ? scope->run(forward) : forward();
+      for (int pass = retains_graph ? 3 : 1; pass > 0; --pass) loss.backward({}, /*retain_graph=*/pass > 1);
+    }
+    return Tensors{weight.detach(), other.detach(), weight.grad(), other.grad()};
+  };
+  for (const bool retains_graph : {false, true}) {
+    const Scope scope({.budget_bytes = 1_MiB});
+    expect_same_tensors(train(nullptr, retains_graph), train(&scope, retains_graph));
+  }
+}
+
 TEST(Scope, RefusesABudgetWithOneThatWorks) {
   ScopedNet net;
   const auto meter = detail::Meter::start(at::kCPU);
