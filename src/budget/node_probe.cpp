@@ -17,9 +17,12 @@ struct Probe final : PressureListener {
   explicit Probe(c10::function_ref<bool(int64_t)> has_room) : has_room(has_room) {}
 
   void on_pressure(int64_t bytes) override;
+  void update_peak() { peak_bytes = std::max(peak_bytes, meter->take_peak_bytes() + evicted_bytes); }
 
   c10::function_ref<bool(int64_t)> has_room;
   std::unique_ptr<Meter> meter;
+  int64_t peak_bytes = 0;
+  int64_t evicted_bytes = 0;  // which an accelerator's meter subtracts
   int64_t stand_in_bytes = 0;
   int64_t bytes_when_stopped = 0;
 };
@@ -49,6 +52,7 @@ std::optional<NodeBytes> probe_node(GraphNode& node, std::vector<at::Tensor> inc
   const auto stop_probing = c10::make_scope_exit([] { running_probe = nullptr; });
   const auto start_meter = [&] {
     probe->meter = Meter::start(device, Meter::OtherThreads::kIgnored);
+    probe->peak_bytes = probe->evicted_bytes = 0;
     if (device.is_cpu()) probe->meter->call_above(0, probe);
   };
   bool has_begun = false;
@@ -67,12 +71,23 @@ std::optional<NodeBytes> probe_node(GraphNode& node, std::vector<at::Tensor> inc
   } catch (const std::exception&) {  // a library may have wrapped NoRoomForProbe
     if (!has_begun || probe->bytes_when_stopped == 0) return std::nullopt;
   }
-  bytes.peak_bytes = std::max(probe->meter->take_peak_bytes(), probe->bytes_when_stopped) - probe->stand_in_bytes;
+  probe->update_peak();
+  bytes.peak_bytes = std::max(probe->peak_bytes, probe->bytes_when_stopped) - probe->stand_in_bytes;
   return bytes;
 }
 
 bool is_probing() {
   return running_probe != nullptr;
+}
+
+void hide_from_probe(c10::function_ref<void()> evict) {
+  if (running_probe == nullptr) return evict();
+  Probe& probe = *running_probe;
+  probe.update_peak();
+  const int64_t live_bytes = probe.meter->live_bytes();
+  evict();
+  probe.evicted_bytes += live_bytes - probe.meter->live_bytes();
+  probe.meter->take_peak_bytes();
 }
 
 void note_stand_in_for_probe(int64_t bytes) {

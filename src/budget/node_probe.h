@@ -35,4 +35,7 @@ bool is_probing();
 /// A saved tensor that isn't in memory is stood in for by one of `bytes`, which are no part of the measurement.
 void note_stand_in_for_probe(int64_t bytes);
 
+/// Runs `evict`, which makes room, so that this thread's probe, if there is one, measures as if nothing had been freed.
+void hide_from_probe(c10::function_ref<void()> evict);
+
 }  // namespace slimgrad::detail

@@ -10,6 +10,7 @@ namespace slimgrad::detail {
 namespace {
 
 constexpr size_t kMostCachedTraces = 6;
+constexpr int kMostRefutations = 2;
 constexpr int64_t kStepsWithLowerAim = 1000;
 
 constexpr std::array kBaselineFields{&plan::Baseline::forward_bytes, &plan::Baseline::waiting_bytes,
@@ -65,6 +66,7 @@ std::shared_ptr<const plan::Plan> CachedTrace::plan_for(const plan::Goal& goal) 
     plan_ = std::make_shared<const plan::Plan>(plan::make_plan(trace, goal));
     goal_ = goal;
     proof_.reset();
+    refutations_ = 0;
   }
   return plan_;
 }
@@ -76,7 +78,13 @@ std::shared_ptr<const CachedTrace::Proof> CachedTrace::proof_for(const plan::Goa
 
 void CachedTrace::set_proof(std::shared_ptr<const Proof> proof) {
   const std::scoped_lock lock(mutex_);
-  proof_ = std::move(proof);
+  proof_ = refutations_ < kMostRefutations ? std::move(proof) : nullptr;
+}
+
+void CachedTrace::refute_proof() {
+  const std::scoped_lock lock(mutex_);
+  proof_.reset();
+  ++refutations_;
 }
 
 void PlanCache::add(const std::vector<Signature>& signatures, const plan::Trace& trace,

@@ -46,6 +46,8 @@ class CachedTrace {
   /// Null if there is none for the plan of `goal`.
   [[nodiscard]] std::shared_ptr<const Proof> proof_for(const plan::Goal& goal);
   void set_proof(std::shared_ptr<const Proof> proof);
+  /// A step that relied on the proof went over its budget. If that happens again, the plan gets no further proof.
+  void refute_proof();
 
   const std::vector<Signature> signatures;
   const plan::Trace trace;
@@ -58,6 +60,7 @@ class CachedTrace {
   plan::Goal goal_;
   std::shared_ptr<const plan::Plan> plan_;
   std::shared_ptr<const Proof> proof_;
+  int refutations_ = 0;
 };
 
 /// The last few kinds of step on one device. Any thread may call it.

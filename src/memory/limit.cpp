@@ -1,6 +1,5 @@
 #include "memory/limit.h"
 
-#include <ATen/DeviceAccelerator.h>
 #include <slimgrad/bytes.h>
 #include <sys/resource.h>
 
@@ -13,6 +12,7 @@
 #include "memory/proc_file.h"
 #include "memory/reclaimer.h"
 #include "torch/interpreter.h"
+#include "torch/placement.h"
 
 namespace slimgrad::detail {
 namespace {
@@ -138,7 +138,7 @@ int64_t ranks_on_host() {
   // Lightning says only how many ranks there are in all, and Slurm's one task may start several ranks.
   const int64_t hosts = std::max<int64_t>(count_in_environment({"SLURM_STEP_NUM_NODES", "SLURM_NNODES", "NNODES"}), 1);
   int64_t ranks = (std::max<int64_t>(count_in_environment({"WORLD_SIZE"}), noted_world_size) + hosts - 1) / hosts;
-  if (ranks > 1 && at::accelerator::deviceCount() > 1) ranks = std::min<int64_t>(ranks, at::accelerator::deviceCount());
+  if (ranks > 1 && count_accelerators() > 1) ranks = std::min<int64_t>(ranks, count_accelerators());
   return std::max(ranks, count_in_environment({"SLURM_STEP_TASKS_PER_NODE"}));
 }
 

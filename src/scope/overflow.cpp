@@ -125,7 +125,8 @@ BudgetError Overflow::make_error(const std::string& reason, int64_t peak_bytes, 
 }
 
 int64_t Overflow::end_backward(const PlanMatch& match) {
-  if (measure_over_bytes() > 0) {
+  // A step that wasn't measured throughout may only have missed something, so the next one gets its chance.
+  if (measure_over_bytes() > 0 && !memory_.has_assumed()) {
     scope_->note_overshoot(match.signatures().back().sizes, {first_budget_bytes_, memory_.peak_bytes(), over_bytes_,
                                                              match.twin() != nullptr, offload_capacity_of(*scope_)});
   }

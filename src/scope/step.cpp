@@ -136,8 +136,7 @@ std::optional<MemoryProfile::Precedent> Step::find_precedent() const {
   if (!has_goal_ && (proof || (!match_.is_exact() && plans_.measured_steps() >= kStepsAlwaysMeasured))) {
     return MemoryProfile::Precedent{.peak_bytes = proof ? proof->peak_bytes : 0};
   }
-  // Baselines alone don't always leave room for the copies that are on their way, so only readings keep that budget.
-  if (!proof || tape_->offload_backend()) return std::nullopt;
+  if (!proof) return std::nullopt;
   return MemoryProfile::Precedent{
       .trace = {cached, &cached->trace},
       .baselines = {proof, &proof->baselines},
@@ -214,7 +213,7 @@ Step::Stoppable::~Stoppable() {
 }
 
 void Step::on_pressure(int64_t bytes) {
-  if (is_locked_by_this_thread()) return make_room(bytes);
+  if (is_locked_by_this_thread()) return hide_from_probe([&] { make_room(bytes); });
   if (!lock_.try_lock()) return;
   const Locked locked(*this, std::adopt_lock);
   const int64_t live_bytes = memory_.live_bytes();
@@ -296,6 +295,9 @@ void Step::finish_locked() {
   }
   if (measured.empty() || budget_error_) return;
   if (has_run_out_) plans_.remember_aim(reported_peak_bytes_);
+  if (memory_.has_assumed() && report->stats.over_budget_bytes > 0 && match_.twin() != nullptr) {
+    match_.best()->refute_proof();
+  }
   if (memory_.is_assumed()) return;
   if (!device_.is_cpu() && match_.twin() != nullptr) {
     const bool has_fit =

@@ -6,6 +6,9 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <memory>
+#include <utility>
+
 #include "torch/intercept.h"
 #include "torch/saved_tensor_hook.h"
 
@@ -29,7 +32,10 @@ const void* running_node_id() {
 }
 
 void at_end_of_backward(std::function<void()> callback) {
-  torch::autograd::Engine::get_default_engine().queue_callback(std::move(callback));
+  // The engine keeps its callbacks, and an accelerator's thread may destroy them after backward has returned: during
+  // the next step, whose meter would count the freed memory as room, or while Python shuts down.
+  torch::autograd::Engine::get_default_engine().queue_callback(
+      [owner = std::make_shared<std::function<void()>>(std::move(callback))] { std::exchange(*owner, nullptr)(); });
 }
 
 ThreadMode thread_mode() {

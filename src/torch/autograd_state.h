@@ -23,7 +23,8 @@ bool backward_has_chosen_inputs();
 /// Tells the node that backward is running from all others that are alive. Null outside backward.
 const void* running_node_id();
 
-/// Calls `callback` when the running backward has succeeded. If it throws, so does that backward.
+/// Calls `callback` when the running backward has succeeded, and destroys it before that returns. If it throws, so does
+/// the backward.
 void at_end_of_backward(std::function<void()> callback);
 
 /// Where an operator that is called now would find itself. See Note [Where a scope listens].

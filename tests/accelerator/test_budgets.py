@@ -44,6 +44,18 @@ def convolutional(scale):
     return nn.Sequential(*layers, nn.Upsample(scale_factor=2), nn.MaxPool2d(2)), torch.randn(8 * scale, 8, 32, 32)
 
 
+class Cubic(nn.Module):
+    """Its backward has temporaries that only a probe can tell."""
+
+    def forward(self, x):
+        return (x + x.pow(3)).tanh() * x
+
+
+def cubic(scale):
+    layers = [layer for _ in range(8) for layer in (nn.Linear(32, 256), Cubic(), nn.Linear(256, 32))]
+    return nn.Sequential(*layers), torch.randn(512 * scale, 32)
+
+
 @pytest.fixture
 def scale(device):
     """A GPU's allocator and libraries work in megabytes, so the steps must be larger there."""
@@ -125,6 +137,20 @@ def test_workspaces_are_seen_below_the_allocators_peak_which_stays(device, scale
     step()
     assert measured <= scope.stats().peak_bytes <= 1.5 * measured
     assert torch.accelerator.max_memory_allocated() == users_peak
+
+
+def test_the_advice_does_not_depend_on_the_budget_that_was_refused(device, scale):
+    training, advice = Training(cubic, device, scale), []
+    for share in range(1, 30):
+        try:
+            training.peak(slimgrad.Scope(training.plain_bytes * share // 100))
+        except slimgrad.BudgetError as error:
+            advice.append(error.needed_bytes)
+        else:
+            break
+    assert len(advice) > 10
+    assert max(advice) <= 1.05 * min(advice)
+    assert training.peak(slimgrad.Scope(min(advice))) <= min(advice)
 
 
 def test_room_is_made_for_a_loss_outside_the_scope(device, scale):

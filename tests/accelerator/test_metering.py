@@ -69,6 +69,33 @@ def test_without_a_budget_new_sizes_are_soon_not_measured_either(device, testdev
     assert testdev.take_statistics_reads() < 64
 
 
+def test_a_step_has_let_go_of_its_memory_when_backward_returns(device):
+    (model, x), scope = perceptron(device, 4), slimgrad.Scope("min")
+    step(model, x, contextlib.nullcontext())
+    expected = torch.accelerator.memory_allocated()
+    for _ in range(100):
+        step(model, x, scope)
+        assert torch.accelerator.memory_allocated() <= expected
+
+
+def test_an_overshoot_that_a_known_step_missed_gets_the_next_one_measured_and_not_refused(device, testdev):
+    model, x = perceptron(device, 16)
+    budget = plain_peak(model, x) // 2
+    scope = slimgrad.Scope(budget)
+    for _ in range(3):
+        peak(model, x, scope)
+
+    def take_a_temporary(*_):
+        with slimgrad.paused():
+            x.new_empty(budget // 8)
+
+    model[-1].register_forward_hook(take_a_temporary)
+    with pytest.warns(UserWarning, match="over its budget"):
+        peak(model, x, scope)
+    for _ in range(4):
+        assert peak(model, x, scope) <= budget
+
+
 def test_a_known_step_that_holds_more_than_its_precedent_is_measured_again(device, testdev):
     model, x = perceptron(device)
     budget = plain_peak(model, x) // 3

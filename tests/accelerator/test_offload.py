@@ -51,13 +51,13 @@ def x(device):
     return torch.rand(512, 512).mul(0.5).to(device).requires_grad_()
 
 
-def test_a_repeated_step_that_offloads_is_still_measured(x, testdev):
-    scope, readings = slimgrad.Scope("12MiB", offload="cpu"), []
-    for _ in range(4):
+def test_a_repeated_step_that_offloads_keeps_its_budget_without_being_measured(x, place, testdev):
+    scope, readings = slimgrad.Scope("12MiB", offload=place), []
+    for _ in range(5):
         testdev.take_statistics_reads()
-        gradient_of_chain(scope, x)
+        assert peak_of(lambda: gradient_of_chain(scope, x)) <= 12 * MIB
         readings.append(testdev.take_statistics_reads())
-    assert readings[-1] >= 0.9 * readings[1]
+    assert readings[-1] < readings[1] / 10
 
 
 def test_budget_that_only_offloading_can_meet(x, place):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import random
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -24,7 +25,8 @@ def attention(h):
 
 
 def neighbours(h, reduction):
-    sources, targets = torch.arange(3 * len(h)) * 7 % len(h), torch.arange(3 * len(h)) % len(h)
+    edges = torch.arange(3 * len(h), device=h.device)
+    sources, targets = edges * 7 % len(h), edges % len(h)
     return torch.zeros_like(h).scatter_reduce(0, targets[:, None].expand(-1, h.shape[1]), h[sources], reduction)
 
 
@@ -44,7 +46,7 @@ MIXERS = {
     "batch_norm": lambda h: F.batch_norm(h, None, None, training=True),
     "softmax": lambda h: h.softmax(1),
     "attention": attention,
-    "convolution": lambda h: F.conv2d(image(h), torch.full((16, 16, 3, 3), 0.01), padding=1).reshape(h.shape),
+    "convolution": lambda h: F.conv2d(image(h), h.new_full((16, 16, 3, 3), 0.01), padding=1).reshape(h.shape),
     "pool": lambda h: F.max_pool2d(image(h), 3, 1, 1).reshape(h.shape),
     "circular": lambda h: F.pad(h[None, :, 1:-1], (1, 1), "circular")[0].tanh(),
     "assigned": assigned,
@@ -78,18 +80,21 @@ class Program(NamedTuple):
     rows: list  # of each step's batch
     loop: str
     keeps_gradients: bool
+    device: str = "cpu"
+    peak_of: Callable = peak_of
 
     def peaks(self, budget="plain"):
         """Of each step. The steps of one run share a model and a scope."""
         torch.manual_seed(0)
-        model = Model(self.mixers, self.growth, has_loss=self.loop != "several losses")
+        model = Model(self.mixers, self.growth, has_loss=self.loop != "several losses").to(self.device)
         scope = contextlib.nullcontext() if budget == "plain" else slimgrad.Scope(budget)
         for parameter in model.parameters():
             parameter.grad = torch.zeros_like(parameter) if self.keeps_gradients else None
         peaks = []
         for rows in self.rows:
             model.zero_grad(set_to_none=not self.keeps_gradients)
-            peaks.append(peak_of(functools.partial(LOOPS[self.loop], model, torch.randn(rows, WIDTH), scope)))
+            batch = torch.randn(rows, WIDTH).to(self.device)
+            peaks.append(self.peak_of(functools.partial(LOOPS[self.loop], model, batch, scope)))
         return peaks
 
 
@@ -113,7 +118,7 @@ def several_losses(model, x, scope):
 
 
 def under_autocast(model, x, scope):
-    with scope, torch.autocast("cpu", torch.bfloat16):
+    with scope, torch.autocast(x.device.type, torch.bfloat16):
         loss = model(x)
     loss.backward()
 
