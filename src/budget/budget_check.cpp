@@ -48,8 +48,8 @@ bool forward_fits(const Tape& tape, const MemoryProfile& memory) {
          (!tape.device().is_cpu() && std::ranges::all_of(tape.trace().ops, could_fit));
 }
 
-// What retaining the graph adds: the saved values that can't be evicted stay to the end, and a node's own are still
-// there while its gradients are summed.
+// What retaining the graph adds: the saved values that can't be evicted stay to the end, and a node's own (an input and
+// a result) are still there while its gradients are summed.
 int64_t bytes_of_retaining(const Tape& tape) {
   int64_t bytes = 0;
   int64_t largest_bytes = 0;
@@ -59,7 +59,7 @@ int64_t bytes_of_retaining(const Tape& tape) {
     bytes += stays ? value.bytes : 0;
     largest_bytes = std::max(largest_bytes, value.bytes);
   }
-  return bytes + largest_bytes;
+  return bytes + 2 * largest_bytes;
 }
 
 int64_t find_needed_bytes(Tape& tape, MemoryProfile& memory, const ScopeOptions& options) {

@@ -122,7 +122,7 @@ void MemoryProfile::probe_latest(Tape& tape, c10::ArrayRef<c10::IValue> results)
   if (peak_bytes_ > budget_bytes) return;  // the step will be refused, and probed then
   const int64_t least_bytes = plan::share_of(budget_bytes - tape.baseline_bytes(), kProbedShareOfRoom);
   estimator_.probe_latest(tape.trace(), results, least_bytes, tape.device(),
-                          [&](int64_t bytes) { return tape.make_room(bytes); });
+                          [&](int64_t bytes) { return tape.make_room(bytes, /*keeps_history=*/true); });
 }
 
 void MemoryProfile::probe_all(Tape& tape, int64_t most_bytes) {

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <array>
 
+#include "plan/simulator.h"
+
 namespace slimgrad::detail {
 namespace {
 
@@ -76,8 +78,22 @@ std::shared_ptr<const CachedTrace::Proof> CachedTrace::proof_for(const plan::Goa
   return serves(goal) ? proof_ : nullptr;
 }
 
+// A measured step can evict in the middle of an operator, and has no margin, so it fits budgets that such a step
+// doesn't.
+bool CachedTrace::fits_by_baselines(const Proof& proof) const {
+  if (goal_.budget_bytes == 0) return true;
+  plan::Trace assumed = trace;
+  for (size_t op = 0; op < assumed.ops.size(); ++op) {
+    for (const auto field : kBaselineFields) {
+      assumed.ops[op].baseline.*field = proof.baselines[op].*field + proof.margin_bytes;
+    }
+  }
+  return plan::Simulator(assumed).run(goal_, plan_).peak_bytes <= goal_.budget_bytes;
+}
+
 void CachedTrace::set_proof(std::shared_ptr<const Proof> proof) {
   const std::scoped_lock lock(mutex_);
+  if (proof && refutations_ < kMostRefutations && !fits_by_baselines(*proof)) refutations_ = kMostRefutations;
   proof_ = refutations_ < kMostRefutations ? std::move(proof) : nullptr;
 }
 

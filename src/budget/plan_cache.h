@@ -42,9 +42,11 @@ class CachedTrace {
   struct Proof {
     int64_t peak_bytes;
     std::vector<plan::Baseline> baselines;
+    int64_t margin_bytes;  ///< What a step that relies on them adds to each baseline.
   };
   /// Null if there is none for the plan of `goal`.
   [[nodiscard]] std::shared_ptr<const Proof> proof_for(const plan::Goal& goal);
+  /// It is accepted only if a step that goes by its baselines alone would fit too.
   void set_proof(std::shared_ptr<const Proof> proof);
   /// A step that relied on the proof went over its budget. If that happens again, the plan gets no further proof.
   void refute_proof();
@@ -55,6 +57,7 @@ class CachedTrace {
 
  private:
   [[nodiscard]] bool serves(const plan::Goal& goal) const;
+  [[nodiscard]] bool fits_by_baselines(const Proof& proof) const;
 
   std::mutex mutex_;
   plan::Goal goal_;

@@ -185,13 +185,15 @@ int64_t Evictor::live_bytes() const {
   return liveness_.trace().ops[cursor_].baseline.waiting_bytes + liveness_.held_bytes();
 }
 
-bool Evictor::make_room(int64_t incoming_bytes) {
+bool Evictor::make_room(int64_t incoming_bytes, bool keeps_history) {
+  keeps_history_ = keeps_history;
   const auto allowance_bytes = target_.bytes == kUnlimited ? policy_->growth_allowance_bytes(liveness_) : std::nullopt;
   if (allowance_bytes) {
     limit_growth(incoming_bytes, *allowance_bytes);
   } else if (!target_.by_baselines) {
     leave_room(incoming_bytes);
   }
+  if (std::exchange(keeps_history_, false)) should_retry_deferred_ = true;
   const std::optional<int64_t>& budget_bytes = settings().budget_bytes;
   return !budget_bytes || executor_->live_bytes() <= *budget_bytes - incoming_bytes;
 }
@@ -259,7 +261,8 @@ bool Evictor::evict_one() {
     const ValueId value = eviction_queue_.take(liveness_, cursor_);
     if (value == kNone) return false;
     if (!may_evict(value)) continue;  // A later review queues it again once it may be evicted.
-    if (try_evict(value)) return true;
+    const bool is_spared = keeps_history_ && !liveness_[value].wanted() && !liveness_.is_recomputable(value);
+    if (!is_spared && try_evict(value)) return true;
     deferred_.push_back(value);
   }
 }

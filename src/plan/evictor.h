@@ -44,7 +44,7 @@ class Evictor {
   [[nodiscard]] bool is_relied_on(ValueId value) const;
   void discard(ValueId value);
   void forget_discarded();
-  bool make_room(int64_t incoming_bytes);
+  bool make_room(int64_t incoming_bytes, bool keeps_history = false);
   void evict_unsaved();
 
   void begin_backward(MemoryTarget target);
@@ -132,6 +132,7 @@ class Evictor {
   std::deque<ValueId> unsaved_checkpoints_;  ///< Oldest first. Filled only until `has_evicted_`.
   std::vector<ValueId> deferred_;            ///< Taken from `eviction_queue_`, but too costly to evict at the time.
   bool should_retry_deferred_ = false;
+  bool keeps_history_ = false;      ///< During a call of `make_room` that says so.
   std::vector<ValueId> discarded_;  ///< Since the last operator.
 
   MemoryTarget target_;

@@ -113,8 +113,8 @@ void Scheduler::forget_discarded() {
   state_->evictor.forget_discarded();
 }
 
-bool Scheduler::make_room(int64_t incoming_bytes) {
-  return state_->evictor.make_room(incoming_bytes);
+bool Scheduler::make_room(int64_t incoming_bytes, bool keeps_history) {
+  return state_->evictor.make_room(incoming_bytes, keeps_history);
 }
 
 void Scheduler::evict_unsaved() {

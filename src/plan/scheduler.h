@@ -108,7 +108,8 @@ class Scheduler {
   /// Evicts until `incoming_bytes` more fit in the budget, or nothing is left to evict. Returns whether they fit.
   /// It never has the executor allocate, so it may be called from inside an allocation.
   /// Once the step has been over its budget, it keeps to the level that it reached, since less wouldn't lower the peak.
-  bool make_room(int64_t incoming_bytes);
+  /// With `keeps_history`, it spares the values that can't be recomputed and that replays may yet need.
+  bool make_room(int64_t incoming_bytes, bool keeps_history = false);
 
   /// Evicts the values that are held only to shorten replays, however long those get.
   void evict_unsaved();

@@ -97,10 +97,15 @@ NodeRule rule_of(const GraphNode& node, Caution caution) {
     }
     return table;
   }();
-  if (caution != Caution::kNone && kind_of(node) == "SlimMaxPool" && !incoming_gradient(node, 0).is_cpu) {
+  const std::string kind = kind_of(node);
+  if (caution != Caution::kNone && kind == "SlimMaxPool" && !incoming_gradient(node, 0).is_cpu) {
     return {kNew, 3, 1};  // PyTorch's kernel takes 64-bit indices, and a stand-in for the input
   }
-  if (const auto found = rules->find(kind_of(node)); found != rules->end()) return found->second;
+  // CUDA's kernel first multiplies the gradient by the result.
+  if ((kind == "Softmax" || kind == "SafeSoftmax") && !incoming_gradient(node, 0).is_cpu) {
+    return {.incoming = caution == Caution::kNone ? 0 : 1, .is_rough = true};
+  }
+  if (const auto found = rules->find(kind); found != rules->end()) return found->second;
   if (caution == Caution::kNone) return {.is_rough = true};
   return caution == Caution::kHigh ? NodeRule{kNew, 3, 3, 2} : NodeRule{kNew, 1, 1};
 }

@@ -141,7 +141,7 @@ std::optional<MemoryProfile::Precedent> Step::find_precedent() const {
       .trace = {cached, &cached->trace},
       .baselines = {proof, &proof->baselines},
       .peak_bytes = proof->peak_bytes,
-      .margin_bytes = std::min(plan::share_of(goal.budget_bytes, kMarginShare), kMostMarginBytes),
+      .margin_bytes = proof->margin_bytes,
       .tolerance_bytes = has_budget_ ? goal.budget_bytes - proof->peak_bytes
                                      : plan::share_of(proof->peak_bytes, kToleranceShareWithoutBudget)};
 }
@@ -242,7 +242,7 @@ void Step::on_pressure(int64_t bytes) {
 // An accelerator's meter calls from an observer of the dispatcher, and PyTorch only logs what an observer throws.
 void Step::make_room(int64_t bytes) {
   try {
-    tape_->make_room(bytes);
+    tape_->make_room(bytes, /*keeps_history=*/is_probing());
   } catch (...) {
     if (device_.is_cpu()) throw;
     if (!deferred_error_) deferred_error_ = std::current_exception();
@@ -302,8 +302,10 @@ void Step::finish_locked() {
   if (!device_.is_cpu() && match_.twin() != nullptr) {
     const bool has_fit =
         report->stats.over_budget_bytes == 0 && !has_backed_off_ && !memory_.has_assumed() && !has_retained_graph_;
-    using Proof = CachedTrace::Proof;
-    match_.best()->set_proof(has_fit ? std::make_shared<const Proof>(Proof{reported_peak_bytes_, measured}) : nullptr);
+    const CachedTrace::Proof proof{
+        reported_peak_bytes_, measured,
+        std::min(plan::share_of(tape_->goal().budget_bytes, kMarginShare), kMostMarginBytes)};
+    match_.best()->set_proof(has_fit ? std::make_shared<const CachedTrace::Proof>(proof) : nullptr);
   }
   plans_.add(match_.signatures(), tape_->trace(), measured, modules_);
 }

@@ -108,7 +108,9 @@ class Tape {
   void aim_lower(int64_t bytes);
   void start_verifying() { verify_ = true; }
   void follow(std::shared_ptr<const plan::Plan> plan, bool exact) { scheduler_.follow(std::move(plan), exact); }
-  bool make_room(int64_t incoming_bytes) { return scheduler_.make_room(incoming_bytes); }
+  bool make_room(int64_t incoming_bytes, bool keeps_history = false) {
+    return scheduler_.make_room(incoming_bytes, keeps_history);
+  }
   void begin_backward() { scheduler_.begin_backward(); }
   void set_baseline(plan::OpId op, const plan::Baseline& baseline) { scheduler_.baseline(op) = baseline; }
 

@@ -98,6 +98,8 @@ struct Algorithm {
 // With cudnn.benchmark, a thread tries out each new shape in far more memory than the winner needs. It keeps to its
 // choice for that shape whatever the flag says later.
 Algorithm choose_algorithm(const std::string& name, c10::ArrayRef<c10::IValue> arguments) {
+  if (name == "aten::_softmax_backward_data")
+    return {arguments[0].toTensor().nbytes()};  // the gradient times the result
   if (!name.starts_with("aten::convolution")) return {name.ends_with("mm") ? size_t{32} * 1024 : 0};
   static const std::thread::id first_thread = std::this_thread::get_id();
   thread_local std::map<std::pair<std::string, std::vector<int64_t>>, bool> tuned;
