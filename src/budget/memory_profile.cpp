@@ -51,7 +51,9 @@ void MemoryProfile::assume_forward(Tape& tape) {
 }
 
 void MemoryProfile::assume_backward(const Tape& tape, plan::OpId op) {
-  if (precedent_ && precedent_->trace) assume(tape, (*precedent_->baselines)[op].waiting_bytes);
+  if (!precedent_ || !precedent_->trace) return;
+  assume(tape, (*precedent_->baselines)[op].waiting_bytes);
+  if (!in_backward_) check_assumption(tape);  // the precedent may have freed older tensors by now, as zero_grad() does
 }
 
 int64_t MemoryProfile::workspace_bytes(const Tape& tape, int64_t peak_bytes) const {
@@ -219,6 +221,16 @@ std::vector<plan::Baseline> MemoryProfile::measured(const Tape& tape) const {
   for (size_t op = 0; op < baselines.size(); ++op) {
     const Entry entry = op < entries_.size() ? entries_[op] : Entry{};
     baselines[op] = {tape.trace().ops[op].baseline.forward_bytes, entry.waiting_bytes, entry.backward_bytes};
+  }
+  return baselines;
+}
+
+std::vector<plan::Baseline> MemoryProfile::repeatable(const Tape& tape) const {
+  std::vector<plan::Baseline> baselines = measured(tape);
+  int64_t freed_bytes = 0;
+  for (size_t op = 0; op < baselines.size(); ++op) {
+    if (op < entries_.size()) freed_bytes = std::max(freed_bytes, -entries_[op].untracked_bytes);
+    baselines[op].forward_bytes += freed_bytes;
   }
   return baselines;
 }

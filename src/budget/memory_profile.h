@@ -123,6 +123,8 @@ class MemoryProfile {
 
   /// The baselines of the tape's operators, with backward's as they were measured.
   [[nodiscard]] std::vector<plan::Baseline> measured(const Tape& tape) const;
+  /// The same, without the room that forward gained by freeing older tensors, which the next step may not have.
+  [[nodiscard]] std::vector<plan::Baseline> repeatable(const Tape& tape) const;
 
   [[nodiscard]] std::span<const TileRole> tile_roles() const { return tile_roles_; }
 

@@ -303,7 +303,7 @@ void Step::finish_locked() {
     const bool has_fit =
         report->stats.over_budget_bytes == 0 && !has_backed_off_ && !memory_.has_assumed() && !has_retained_graph_;
     const CachedTrace::Proof proof{
-        reported_peak_bytes_, measured,
+        reported_peak_bytes_, memory_.repeatable(*tape_),
         std::min(plan::share_of(tape_->goal().budget_bytes, kMarginShare), kMostMarginBytes)};
     match_.best()->set_proof(has_fit ? std::make_shared<const CachedTrace::Proof>(proof) : nullptr);
   }

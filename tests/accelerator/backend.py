@@ -21,6 +21,8 @@ def load():
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
+        _initialized=True,  # or torch.utils.checkpoint doesn't restore the generator
+        device=torch.accelerator.device_index,
         device_count=lambda: 2,
         current_device=lambda: 0,
         _is_in_bad_fork=lambda: False,

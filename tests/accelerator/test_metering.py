@@ -107,6 +107,25 @@ def test_a_known_step_that_holds_more_than_its_precedent_is_measured_again(devic
     assert peak(model, x, scope, held_rows=8192) <= budget
 
 
+@pytest.mark.parametrize("when", ["in forward", "before backward"])
+def test_a_known_step_does_not_count_on_older_tensors_being_freed_again(device, testdev, when):
+    model, x = perceptron(device, 8)
+    budget = plain_peak(model, x) * 3 // 5
+    scope, older = slimgrad.Scope(budget), []
+    if when == "in forward":
+        model[1].register_forward_hook(lambda *_: older.clear())
+
+    def freeing_step():
+        with scope:
+            loss = model(x).square().mean()
+        older.clear()
+        loss.backward()
+
+    for index in range(5):
+        older.extend(torch.empty_like(x) for _ in range(4 if index < 2 else 0))
+        assert peak_of(freeing_step) <= budget
+
+
 def test_a_budget_holds_without_running_totals_as_under_cuda_malloc_async(device, testdev):
     model, x = perceptron(device, 16)
     x = x[:1000]  # sizes that no operator has been seen with
