@@ -14,6 +14,7 @@ from torch.fx.passes.split_module import split_module
 
 from ._graph_cuts import assign_to_pieces, is_float_argument, value_of
 from ._graph_layouts import Layouts, choose_layouts, inductor_options_for
+from ._graph_saves import options_to_save_results
 
 _NAME = "slimgrad_name"  # of a node in the whole graph, among the metadata that its copies inherit
 Backend = Callable[..., Callable[..., Any]]  # takes a graph and its examples
@@ -116,7 +117,7 @@ def compile_in_pieces(
             node._dynamo_source = getattr(originals.get(argument), "_dynamo_source", None)
             is_given = argument in given
             piece_examples.append(given[argument] if is_given else _example_of(node, layouts.get(node.meta[_NAME])))
-        options = inductor_options_for(piece.graph) if is_inductor else {}
+        options = inductor_options_for(piece.graph) | options_to_save_results() if is_inductor else {}
         with _ignoring_floats(floats - _floats_in(piece.graph)):
             compiled = _compile_piece(piece, piece_examples, layouts, functools.partial(backend, **options))
         with caller.graph.inserting_before(call):

@@ -314,6 +314,16 @@ def test_inductor():
     assert equal(state, expected)
 
 
+def test_inductors_pieces_save_no_mask_of_a_result_that_the_next_one_holds():
+    blocks = (nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 64), nn.ReLU()) for _ in range(4))
+    model, x = nn.Sequential(*blocks), torch.randn(512, 64)
+    expected = torch.autograd.grad(model(x).sum(), list(model.parameters()))
+    compiled = torch.compile(slimgrad.slim(model, "1GiB"))
+    torch.testing.assert_close(torch.autograd.grad(compiled(x).sum(), list(model.parameters())), expected)
+    assert slimgrad.scope_of(model).stats().plain_saved_bytes == 4 * 512 * (256 + 64) * x.itemsize
+    assert "Bool" not in slimgrad.scope_of(model).explain()
+
+
 def test_images_pass_inductors_cuts_in_channels_last_only_where_no_view_can_tell(monkeypatch):
     class Flat(nn.Module):
         def forward(self, x):
