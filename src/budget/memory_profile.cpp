@@ -53,7 +53,9 @@ void MemoryProfile::assume_forward(Tape& tape) {
 void MemoryProfile::assume_backward(const Tape& tape, plan::OpId op) {
   if (!precedent_ || !precedent_->trace) return;
   assume(tape, (*precedent_->baselines)[op].waiting_bytes);
-  if (!in_backward_) check_assumption(tape);  // the precedent may have freed older tensors by now, as zero_grad() does
+  // The precedent may have freed older tensors by now, as zero_grad() does. Prefetching fills whatever room seems to be
+  // left, so no difference is tolerated.
+  if (!in_backward_ && tape.goal().budget_bytes > 0 && live_bytes() > live_bytes_of(tape)) follow(std::nullopt);
 }
 
 int64_t MemoryProfile::workspace_bytes(const Tape& tape, int64_t peak_bytes) const {
@@ -138,10 +140,12 @@ void MemoryProfile::add_to_checkpoint(int64_t bytes) {
 }
 
 void MemoryProfile::before_backward(const Tape& tape, plan::OpId op) {
+  // The first baseline shows how much older memory has been freed, so it may be negative. `assume_backward` checks it.
+  const int64_t bytes = tape.baseline_bytes();
+  entries_[op].waiting_bytes = !in_backward_ && bytes < 0 ? bytes : std::max(entries_[op].waiting_bytes, bytes);
   last_op_ = op;
   in_backward_ = true;
   is_after_node_ = false;
-  entries_[op].waiting_bytes = std::max(entries_[op].waiting_bytes, tape.baseline_bytes());
 }
 
 void MemoryProfile::after_node(Tape& tape) {

@@ -53,11 +53,31 @@ def x(device):
 
 def test_a_repeated_step_that_offloads_keeps_its_budget_without_being_measured(x, place, testdev):
     scope, readings = slimgrad.Scope("12MiB", offload=place), []
+    gradients = []  # or the device's thread may free one during the next step, which then differs from the others
     for _ in range(5):
         testdev.take_statistics_reads()
-        assert peak_of(lambda: gradient_of_chain(scope, x)) <= 12 * MIB
+        assert peak_of(lambda: gradients.append(gradient_of_chain(scope, x))) <= 12 * MIB
         readings.append(testdev.take_statistics_reads())
     assert readings[-1] < readings[1] / 10
+
+
+@pytest.mark.parametrize("freed_after", [0, 3, 12, 16])
+def test_a_repeated_step_keeps_its_budget_although_the_measured_one_freed_an_older_tensor(x, place, freed_after):
+    scope, older = slimgrad.Scope("12MiB", offload=place), []
+
+    def step():
+        with scope:
+            h = x.sin()
+            for link in range(17):
+                if link == freed_after:
+                    older.clear()
+                h = h.cumsum(0).sin() if link < 16 else h.sum()
+        h.backward()
+
+    x.grad = torch.zeros_like(x)
+    for index in range(4):
+        older.extend([torch.empty_like(x)] if index == 1 else [])
+        assert peak_of(step) <= 12 * MIB
 
 
 def test_budget_that_only_offloading_can_meet(x, place):
