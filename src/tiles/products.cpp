@@ -1,6 +1,8 @@
 #include "tiles/products.h"
 
 #include <ATen/Context.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/OpMathType.h>
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
@@ -59,6 +61,15 @@ void add_product(const at::Tensor& sum, const at::Tensor& left, const at::Tensor
       add_product(sums[i], wide_left, rights[i].to(sum.dtype()));
     }
   }
+}
+
+void add_bias_gradient(const at::Tensor& sum, const at::Tensor& gradient) {
+  const at::ScalarType wide_type = at::toOpMathType(gradient.scalar_type());
+  const int64_t pieces = wide_type == gradient.scalar_type() ? 1 : kPiecesInFloat;
+  const std::vector<at::Tensor> gradients = gradient.chunk(pieces, -1);
+  const bool has_columns = sum.dim() > 0 && sum.size(-1) > 1;
+  const std::vector<at::Tensor> sums = has_columns ? sum.chunk(pieces, -1) : std::vector(gradients.size(), sum);
+  for (size_t i = 0; i < sums.size(); ++i) sums[i].add_(at::sum_to(gradients[i].to(wide_type), sums[i].sizes()));
 }
 
 }  // namespace slimgrad::detail::tiles

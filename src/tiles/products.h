@@ -12,4 +12,7 @@ at::Tensor product_of(const at::Tensor& left, const at::Tensor& right);
 /// Adds `left @ right` to `sum`. If that has a wider type, the product isn't rounded to the factors' type first.
 void add_product(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right);
 
+/// Adds `gradient` to `sum`, summed over the dimensions that `sum` is broadcast along, in float32 or better.
+void add_bias_gradient(const at::Tensor& sum, const at::Tensor& gradient);
+
 }  // namespace slimgrad::detail::tiles

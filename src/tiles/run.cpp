@@ -178,9 +178,10 @@ class TileRunner {
         result = parts[position - 1].mT().matmul(gradient);
       } else if (position + 2 == parts.size()) {
         result = product_of(gradient, parts[position + 1].mT());
+      } else if (sum.defined()) {
+        add_bias_gradient(sum, gradient);
       } else {
-        result =
-            at::sum_to(sum.defined() ? gradient.to(sum_type(expression.dtype)) : gradient, at::IntArrayRef(part.size));
+        result = at::sum_to(gradient, at::IntArrayRef(part.size));
       }
       if (sum.defined() && result.defined()) sum.add_(std::exchange(result, {}));
     }

@@ -105,7 +105,8 @@ def test_float16_under_a_gradient_scaler():
 
     model = slimgrad.slim(Layers(), BUDGET, exact=False)
     assert_close(gradients(model), gradients(Layers()), rtol=1e-2, atol=1e-2)
-    assert slimgrad.scope_of(model).stats().tiled_bytes > 0
+    stats = slimgrad.scope_of(model).stats()
+    assert stats.peak_bytes <= BUDGET and stats.tiled_bytes > 0
 
 
 @pytest.mark.parametrize("find_unused_parameters", [False, True])

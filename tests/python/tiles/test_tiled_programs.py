@@ -19,9 +19,10 @@ def test_no_wide_tensor_is_whole(name):
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["bfloat16", "autocast"])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_16_bits_lose_no_more_than_in_plain_pytorch(name, autocast):
+def test_16_bits_keep_the_budget_and_lose_no_more_than_in_plain_pytorch(name, autocast):
     dtype = torch.float32 if autocast else torch.bfloat16
-    assert check_program(PROGRAMS[name], dtype, autocast=autocast).tiled_bytes > 0
+    stats = check_program(PROGRAMS[name], dtype, autocast=autocast)
+    assert stats.peak_bytes <= BUDGET and stats.tiled_bytes > 0
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
