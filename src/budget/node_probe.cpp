@@ -5,13 +5,14 @@
 #include <c10/util/ScopeExit.h>
 
 #include "memory/meter.h"
+#include "torch/allocation_error.h"
 #include "torch/kernel_state.h"
 #include "torch/view.h"
 
 namespace slimgrad::detail {
 namespace {
 
-struct NoRoomForProbe final : std::exception {};
+struct NoRoomForProbe final : AllocationError {};
 
 struct Probe final : PressureListener {
   explicit Probe(c10::function_ref<bool(int64_t)> has_room) : has_room(has_room) {}

@@ -12,15 +12,15 @@
 
 #include "budget/memory_profile.h"
 #include "budget/plan_cache.h"
+#include "torch/allocation_error.h"
 
 namespace slimgrad::detail {
 
 class ScopeState;
 
 /// Thrown out of an allocation. The dispatcher turns it into a BudgetError once the kernel has been left.
-struct OverLimit final : std::exception {
+struct OverLimit final : AllocationError {
   explicit OverLimit(int64_t bytes) : bytes(bytes) {}
-  [[nodiscard]] const char* what() const noexcept override { return "slimgrad: out of memory under the limit."; }
 
   int64_t bytes;  ///< What the step would have held.
 };

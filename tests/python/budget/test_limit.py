@@ -82,6 +82,14 @@ def test_a_forward_that_cannot_fit_is_stopped_within_the_limit_and_undone(rows, 
     assert differences(before, [*model.buffers(), torch.get_rng_state()]) == []
 
 
+def test_a_product_that_is_stopped_leaves_onednn_on():
+    # Without bfloat16 instructions, oneDNN takes a workspace in float32, so it is stopped in there.
+    x = torch.ones(2, 4096, 16, dtype=torch.bfloat16, requires_grad=True)
+    with pytest.raises(slimgrad.BudgetError), slimgrad.Scope(limit=limit_with(130)):
+        x.bmm(x.mT).float()
+    assert torch.backends.mkldnn.enabled
+
+
 def test_a_stopped_forward_can_be_tried_again_inside_the_block():
     def build():
         torch.manual_seed(0)
