@@ -1,5 +1,6 @@
 #include "budget/backward_estimator.h"
 
+#include <c10/util/ScopeExit.h>
 #include <c10/util/flat_hash_map.h>
 #include <c10/util/hash.h>
 
@@ -39,7 +40,9 @@ int64_t temporary_bytes_of(const GraphNode& node, const NodeRule& rule, Caution 
 
 bool is_worth_probing(const GraphNode& node, int64_t forward_workspace_bytes) {
   const NodeRule rule = rule_of(node, Caution::kNone);
-  return !rule.is_exact() || (rule.shares_forward_kernels && forward_workspace_bytes > 0);
+  if (!rule.shares_forward_kernels) return !rule.is_exact();
+  const GradientShape gradient = incoming_gradient(node, 0);
+  return forward_workspace_bytes > 0 || (gradient.is_cpu && gradient.has_16_bits);
 }
 
 /// All that a node holds, by a cautious guess.
@@ -109,9 +112,15 @@ class DryRun {
     }
   }
 
-  /// Returns the peak while `node` runs and hands its results on. `probed` may be null.
-  int64_t run(GraphNode& node, int64_t forward_workspace_bytes, const NodeBytes* probed, bool takes_any_strides) {
-    if (!states_[&node].is_wanted) return live_;
+  /// The engine frees what a node saved between these two.
+  struct Peaks {
+    int64_t in_formula;
+    int64_t handing_on;
+  };
+
+  /// `probed` may be null.
+  Peaks run(GraphNode& node, int64_t forward_workspace_bytes, const NodeBytes* probed, bool takes_any_strides) {
+    if (!states_[&node].is_wanted) return {live_, live_};
     const auto* const described = dynamic_cast<const SelfDescribedNode*>(&node);
     const auto memory =
         described != nullptr ? described->memory() : SelfDescribedNode::Memory{kNew, node.num_outputs()};
@@ -122,7 +131,7 @@ class DryRun {
     for (size_t i = gradient_count; i < node.num_outputs(); ++i) {
       if (wants(node.next_edge(i))) deliver(node.next_edge(i), {});
     }
-    if (gradient_count == 0 && node.num_outputs() > 0) return live_;
+    if (gradient_count == 0 && node.num_outputs() > 0) return {live_, live_};
     if (incoming.empty() && node.num_inputs() > 0) incoming.push_back(allocate(gradient_bytes(node, 0)));
     int64_t incoming_bytes = 0;
     for (size_t i = 0; i < incoming.size(); ++i) incoming_bytes += incoming[i].block ? gradient_bytes(node, i) : 0;
@@ -147,20 +156,23 @@ class DryRun {
       if (bytes < incoming_bytes && rule.result == kBroadcast) unreduced_bytes += incoming_bytes;
       if (is_measured && probed->result_bytes[i] > bytes) unreduced_bytes += probed->result_bytes[i];
     }
-    peak_ = live_ + unreduced_bytes + memory.temporary_bytes;
+    int64_t peak = live_ + unreduced_bytes + memory.temporary_bytes;
     if (!is_measured) {
-      peak_ += temporary_bytes_of(node, rule, caution_, incoming_bytes, live_ - live_before, forward_workspace_bytes);
+      peak += temporary_bytes_of(node, rule, caution_, incoming_bytes, live_ - live_before, forward_workspace_bytes);
+    } else if (unreduced_bytes == 0) {
+      peak = live_before;  // a result may be the incoming gradient itself
     }
-    if (probed != nullptr) peak_ = std::max(peak_, live_before + probed->peak_bytes);
+    if (probed != nullptr) peak = std::max(peak, live_before + probed->peak_bytes);
     // Many kernels begin with contiguous().
     const bool is_strided =
         !incoming.empty() && !incoming[0].contiguous && (incoming[0].whole || caution_ == Caution::kHigh);
-    if (rule.result == kNew && is_strided && !takes_any_strides && described == nullptr) peak_ += incoming_bytes;
+    if (rule.result == kNew && is_strided && !takes_any_strides && described == nullptr) peak += incoming_bytes;
     incoming.clear();
+    peak_ = live_;
     for (size_t i = 0; i < results.size(); ++i) {
       if (results[i].block) deliver(node.next_edge(i), std::move(results[i]));
     }
-    return peak_;
+    return {peak, peak_};
   }
 
   [[nodiscard]] int64_t accumulated_bytes() const { return accumulated_; }
@@ -270,19 +282,28 @@ void BackwardEstimator::probe(const Entry& entry, const plan::Trace& trace, c10:
   const int64_t workspace_bytes = trace.ops[entry.op].workspace_bytes;
   if (!node || !is_worth_probing(*node, workspace_bytes)) return;
   const int64_t most_bytes = most_bytes_of(*node, workspace_bytes);
-  if (most_bytes < least_bytes) return;
+  const int64_t margin = rule_of(*node, Caution::kHigh).is_rough ? 2 : 1;  // such a rule has no temporaries to go by
+  if (margin * most_bytes < least_bytes) return;
   const auto [found, is_new] = probed_.try_emplace(hash_of_node(*node, workspace_bytes));
   std::optional<NodeBytes>& bytes = found->second;
   // One that was stopped in forward gets a second chance at the end.
-  if (!is_new && (!results.empty() || (bytes && !bytes->result_bytes.empty()))) return;
-  // Nothing can stop a formula on an accelerator, so the room is made first, for half of the cautious guess.
-  if (!device.is_cpu() && !has_room(most_bytes / 2)) return;
+  const auto is_whole = [&] { return bytes && !bytes->result_bytes.empty(); };
+  if (!is_new && (!results.empty() || is_whole())) return;
+  const auto remember_if_stopped = c10::make_scope_exit([&] {
+    if (!results.empty() && !is_whole()) stopped_.push_back(entry);
+  });
+  // Nothing can stop a formula on an accelerator, so the room is made first: for half of the cautious guess, or for all
+  // of it if gradients and saved tensors must be made up too.
+  if (!device.is_cpu() && !has_room(results.empty() ? most_bytes : most_bytes / 2)) return;
   std::vector<at::Tensor> incoming(node->num_inputs());
   for_each_tensor(results, [&](const at::Tensor& result) {
     const at::Tensor base = base_of(result);
     if (result.requires_grad() && node_of(result) == node.get()) incoming[base.output_nr()] = base.tensor_data();
   });
-  if (auto measured = probe_node(*node, std::move(incoming), device, has_room)) bytes = std::move(measured);
+  auto measured = probe_node(*node, std::move(incoming), device, has_room);
+  if (measured && (!bytes || !measured->result_bytes.empty() || measured->peak_bytes > bytes->peak_bytes)) {
+    bytes = std::move(measured);
+  }
 }
 
 void BackwardEstimator::probe_latest(const plan::Trace& trace, c10::ArrayRef<c10::IValue> results, int64_t least_bytes,
@@ -294,6 +315,11 @@ void BackwardEstimator::probe_latest(const plan::Trace& trace, c10::ArrayRef<c10
 void BackwardEstimator::probe_all(const plan::Trace& trace, int64_t least_bytes, c10::Device device,
                                   c10::function_ref<bool(int64_t)> has_room) {
   for (const Entry& entry : nodes_) probe(entry, trace, {}, least_bytes, device, has_room);
+}
+
+void BackwardEstimator::probe_stopped(const plan::Trace& trace, c10::Device device,
+                                      c10::function_ref<bool(int64_t)> has_room) {
+  for (const Entry& entry : std::exchange(stopped_, {})) probe(entry, trace, {}, /*least_bytes=*/0, device, has_room);
 }
 
 BackwardEstimator::Estimate BackwardEstimator::estimate(const plan::Trace& trace, Caution caution,
@@ -315,6 +341,7 @@ BackwardEstimator::Estimate BackwardEstimator::estimate(const plan::Trace& trace
   const int64_t loss_count = std::ranges::count_if(nodes, [&](GraphNode* node) { return run.is_loss(*node); });
   run.prune(nodes, filter);
   plan::OpId current = op_count - 1;
+  bool is_one_node = false;  // otherwise, a node that follows may be the one that saved the operator's tensors
   for (GraphNode* node : nodes) {
     const auto found = ops.find(node);
     if (found != ops.end()) {
@@ -325,9 +352,14 @@ BackwardEstimator::Estimate BackwardEstimator::estimate(const plan::Trace& trace
     const auto probed =
         probed_.empty() || found == ops.end() ? probed_.end() : probed_.find(hash_of_node(*node, workspace_bytes));
     const NodeBytes* const measured = probed != probed_.end() && probed->second ? &*probed->second : nullptr;
-    bytes[current].peak =
-        std::max(bytes[current].peak,
-                 run.run(*node, workspace_bytes, measured, found != ops.end() && found->second->takes_any_strides));
+    const auto [in_formula, handing_on] =
+        run.run(*node, workspace_bytes, measured, found != ops.end() && found->second->takes_any_strides);
+    Bytes& own = bytes[current];
+    if (found != ops.end()) is_one_node = found->second->may_probe;
+    int64_t& during = found == ops.end() && is_one_node ? own.after : own.peak;
+    during = std::max(during, in_formula);
+    int64_t& after = is_one_node ? own.after : own.peak;
+    after = std::max(after, handing_on);
   }
   return {std::move(bytes), run.accumulated_bytes(), run.live_bytes(), loss_count};
 }

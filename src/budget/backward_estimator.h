@@ -19,10 +19,12 @@ namespace slimgrad::detail {
 /// Owned by a Step.
 class BackwardEstimator {
  public:
-  /// Gradients and temporaries, just before an operator's backward and at its peak.
+  /// Gradients and temporaries, just before an operator's backward, at its peak, and at the peak that follows once its
+  /// saved tensors have been freed.
   struct Bytes {
     int64_t waiting = 0;
     int64_t peak = 0;
+    int64_t after = 0;
   };
 
   struct Estimate {
@@ -54,6 +56,8 @@ class BackwardEstimator {
   /// Likewise for every node.
   void probe_all(const plan::Trace& trace, int64_t least_bytes, c10::Device device,
                  c10::function_ref<bool(int64_t)> has_room);
+  /// Likewise, once more, for the nodes that `probe_latest` had no room for.
+  void probe_stopped(const plan::Trace& trace, c10::Device device, c10::function_ref<bool(int64_t)> has_room);
 
   /// In a backward, it leaves out the nodes that this backward won't reach.
   [[nodiscard]] Estimate estimate(const plan::Trace& trace, Caution caution, const LeafFilter& filter) const;
@@ -74,6 +78,7 @@ class BackwardEstimator {
 
   GraphMark start_;
   std::vector<Entry> nodes_;
+  std::vector<Entry> stopped_;
   std::unordered_map<size_t, std::optional<NodeBytes>> probed_;  // one for all nodes of a kind and of the same sizes
   std::unordered_set<const c10::TensorImpl*> paged_weights_;
   int64_t open_result_bytes_ = 0;

@@ -83,9 +83,10 @@ int64_t find_needed_bytes(Tape& tape, MemoryProfile& memory, const ScopeOptions&
 
 }  // namespace
 
-bool may_fit_budget(Tape& tape, const MemoryProfile& memory, bool forward_counts, bool has_trained) {
+bool may_fit_budget(Tape& tape, MemoryProfile& memory, bool forward_counts, bool has_trained) {
   if (forward_counts && !forward_fits(tape, memory)) return false;
   if (!tape.is_budget_check_due()) return true;
+  if (!is_in_backward()) memory.probe_stopped(tape);
   memory.estimate_backward(tape, has_trained ? MemoryProfile::Outlook::kLeast : MemoryProfile::Outlook::kInputsAlone);
   return tape.backward_fits();
 }

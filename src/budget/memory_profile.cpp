@@ -2,6 +2,7 @@
 
 #include "memory/accelerator_meter.h"
 #include "plan/liveness.h"
+#include "torch/autograd_state.h"
 #include "torch/interpreter.h"
 #include "torch/stack.h"
 
@@ -134,6 +135,11 @@ void MemoryProfile::probe_all(Tape& tape, int64_t most_bytes) {
                        [&](int64_t bytes) { return bytes <= most_bytes - live_bytes(); });
 }
 
+void MemoryProfile::probe_stopped(const Tape& tape) {
+  estimator_.probe_stopped(tape.trace(), tape.device(),
+                           [&](int64_t bytes) { return bytes <= tape.goal().budget_bytes - live_bytes(); });
+}
+
 void MemoryProfile::add_to_checkpoint(int64_t bytes) {
   if (entries_.size() < 2 || entries_.end()[-2].recomputed_bytes < 0) return;  // these hooks are no checkpoint's
   entries_.back().recomputed_bytes = entries_.end()[-2].recomputed_bytes + bytes;
@@ -178,8 +184,7 @@ MemoryProfile::Unknowns MemoryProfile::estimate_backward(Tape& tape, Outlook out
   std::vector<int64_t> leaving_bytes(op_count);
   for (const SavedRecord& save : tape.saved_records()) {
     if (!save.is_waiting) continue;
-    if (save.form == SavedRecord::Form::kDropped) gradients[save.by].peak += save.view.span_bytes();
-    if (save.form == SavedRecord::Form::kBits) gradients[save.by].peak += save.plain_bytes;
+    gradients[save.by].peak += tape.stand_in_bytes(save);
     if (!save.backward_overwrites_it) continue;
     // The loss writes its gradient over logits that nobody else holds.
     const plan::Value& logits = tape.trace().values[save.origin];
@@ -190,6 +195,12 @@ MemoryProfile::Unknowns MemoryProfile::estimate_backward(Tape& tape, Outlook out
       gradients[save.by].peak = std::max(gradients[save.by].peak - logits.bytes, gradients[save.by].waiting);
     }
   }
+  const bool may_retain_graph = estimate.loss_count > 1 || (is_in_backward() && backward_keeps_graph());
+  for (const plan::Value& value : tape.trace().values) {
+    if (may_retain_graph || value.saved_by.empty() || value.released == plan::kNever) continue;
+    gradients[std::ranges::min(value.saved_by)].after -= value.bytes;  // the planner counts it for the whole operator
+  }
+  for (BackwardEstimator::Bytes& bytes : gradients) bytes.peak = std::max(bytes.peak, bytes.after);
   // Unless forward ended on a loss, one is still to come, with temporaries of the output's size.
   if (outlook == Outlook::kSafe) gradients.back().peak += kResultsInLoss * estimator_.open_result_bytes();
 

@@ -50,7 +50,7 @@ class Evictor {
   void begin_backward(MemoryTarget target);
   /// Starts a new count of replays. `fetch` calls it when it sees that another backward has begun.
   void begin_pass();
-  void fetch(ValueId value, OpId by);
+  void fetch(ValueId value, OpId by, int64_t taken_bytes = 0);
   void end_node();
   void on_autograd_release(ValueId value, OpId by);
 

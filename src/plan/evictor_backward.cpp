@@ -20,7 +20,7 @@ void Evictor::begin_pass() {
   ops_when_pass_began_ = liveness_.op_count();
 }
 
-void Evictor::fetch(ValueId value, OpId by) {
+void Evictor::fetch(ValueId value, OpId by, int64_t taken_bytes) {
   if (by != fetcher_) begin_node(by);
   cursor_ = passed_ = by;
   if (std::ranges::find(fetched_, value) == fetched_.end()) {
@@ -30,7 +30,7 @@ void Evictor::fetch(ValueId value, OpId by) {
   load(value);
   if (!liveness_[value].held) recompute(value);
   if (target_.bytes == kUnlimited) return;
-  const int64_t room_bytes = backward_room(by);
+  const int64_t room_bytes = std::max<int64_t>(backward_room(by) - (target_.by_baselines ? 0 : taken_bytes), 0);
   leave_room(room_bytes);
   const auto is_held = [&](ValueId fetched) { return liveness_[fetched].held; };
   if (liveness_.stored_bytes() > 0 && std::ranges::all_of(fetched_, is_held)) {

@@ -138,9 +138,9 @@ void Scheduler::begin_backward() {
   state.evictor.begin_backward(state.target);
 }
 
-void Scheduler::fetch(ValueId value, OpId by) {
+void Scheduler::fetch(ValueId value, OpId by, int64_t taken_bytes) {
   state_->in_backward = true;
-  state_->evictor.fetch(value, by);
+  state_->evictor.fetch(value, by, taken_bytes);
 }
 
 void Scheduler::end_node() {

@@ -120,8 +120,9 @@ class Scheduler {
   void begin_backward();
 
   /// Makes a value that `by` saved held, replaying what it takes, and leaves room for the backward of `by`. The value
-  /// isn't evicted until autograd releases it for `by`, or another operator fetches.
-  void fetch(ValueId value, OpId by);
+  /// isn't evicted until autograd releases it for `by`, or another operator fetches. `taken_bytes` is the part of that
+  /// room which the node has allocated already, and which the executor counts as live.
+  void fetch(ValueId value, OpId by, int64_t taken_bytes = 0);
 
   /// The node that fetched last has run, although autograd may keep what it saved.
   void end_node();

@@ -26,16 +26,19 @@ constexpr NodeRow kNodeRows[] = {
     {"IndexAdd ScatterAdd", {kSameAndNew}},
     {"Mul", {kBroadcast}},
     {"Mm Addmm Bmm Baddbmm Mv GroupedMm", {.shares_forward_kernels = true}},
-    {"Relu Tanh Sigmoid Gelu Silu Exp Log Logit Neg Sub Rsub Lerp Mean Max Min "
-     "Softmax SafeSoftmax LogSoftmax NllLoss MseLoss HuberLoss SmoothL1Loss BinaryCrossEntropyWithLogits "
-     "NativeLayerNorm NativeGroupNorm WeightNormInterface ToCopy Slice Select Split SplitWithSizes Unbind Diagonal "
-     "Unfold AsStrided Flip Roll Repeat Tril Triu ConstantPadNd ReflectionPad1D ReplicationPad1D "
-     "Index IndexSelect IndexCopy IndexPut Gather Scatter MaskedSelect Sort Topk Cummax FftC2C FftC2R "
+    {"Relu Tanh Sigmoid Gelu Silu Exp Log Logit Neg Sub Rsub Mean "
+     "Softmax SafeSoftmax LogSoftmax NllLoss NllLoss2D MseLoss HuberLoss SmoothL1Loss "
+     "NativeLayerNorm NativeGroupNorm WeightNormInterface ToCopy Slice Select Unbind Diagonal "
+     "Unfold AsStrided Flip Roll Tril Triu ConstantPadNd ReflectionPad1D ReplicationPad1D FftC2C FftC2R "
      "Hardtanh Hardswish Hardsigmoid Hardshrink Softshrink Threshold LeakyRelu Elu Celu Softplus Mish LogSigmoid Glu "
-     "PreluKernel RreluWithNoise Ceil Floor Round Trunc Sign AvgPool2D AdaptiveAvgPool2D MaxPool2DWithIndices "
+     "RreluWithNoise Ceil Floor Round Trunc Sign AvgPool2D AdaptiveAvgPool2D MaxPool2DWithIndices "
      "UpsampleNearest2D UpsampleBilinear2D PixelShuffle SlimDropout SlimMaxPool SlimRelu SlimCrossEntropy",
      {kNew}},
-    {"Embedding EmbeddingBag", {.is_rough = true}},  // their gradients may be sparse
+    {"Split SplitWithSizes", {kNew, -1, 1}},  // zeros for the parts that got no gradient
+    // Their gradients may be sparse, or are scattered, which the CPU does in float32 for narrower types.
+    {"Embedding EmbeddingBag Index IndexSelect IndexCopy IndexPut Gather Scatter MaskedSelect Sort Topk Cummax Max Min",
+     {.is_rough = true}},
+    {"Repeat Lerp PreluKernel BinaryCrossEntropyWithLogits", {.is_rough = true}},
     {"SlimNativeDropout", {kNew}},
     {"Convolution SlimConvolution", {kConvolved}},
     {"CudnnBatchNorm FusedRmsNorm NativeBatchNorm SlimBatchNorm Abs Sin Sinh Cosh Sqrt Exp2 Expm1 Log2 Log10 Log1P "

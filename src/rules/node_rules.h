@@ -24,7 +24,7 @@ struct NodeRule {
   int workspaces = 0;
   /// It depends on more than sizes, so where it matters the node is measured: see Note [Probing a node].
   bool is_rough = false;
-  /// So it takes a workspace where forward did, as products in half precision do on the CPU.
+  /// So it takes a workspace where forward did. In 16 bits on the CPU, it may take one although forward didn't.
   bool shares_forward_kernels = false;
 
   [[nodiscard]] bool is_exact() const {

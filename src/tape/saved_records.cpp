@@ -24,6 +24,8 @@ SavedId SavedRecords::add(SavedRecord&& record, const c10::Storage& storage) {
   } else if (added.form == Form::kAsItIs && storage) {
     added.storage = storage_of(storage);
     inputs_.add_save(storage);
+  } else if (added.form == Form::kDropped && storage) {
+    added.original = storage.getWeakStorageImpl();
   }
   return id;
 }
@@ -49,6 +51,7 @@ void SavedRecords::on_autograd_release(SavedId id) {
   if (record.storage != nullptr) inputs_.remove_save(record.storage);
   record.tensor.reset();
   record.input.reset();
+  record.original.reset();
   inputs_.stop_reading_unsaved(/*may_allocate=*/false);  // the next unpack may be a whole checkpointed block away
 }
 
@@ -62,17 +65,44 @@ void SavedRecords::check_stand_in_is_for_its_node(SavedRecord& record) {
       ", which is all that backward needs. Run that operator under slimgrad.paused() to look at what it saves.");
 }
 
+// A value that only the scheduler holds won't do, or the baselines would depend on what it evicts.
+c10::Storage SavedRecords::original_of(const SavedRecord& record) const {
+  const bool is_released =
+      record.origin != plan::kNone && scheduler_.trace().values[record.origin].released != plan::kNever;
+  c10::Storage storage = record.original && !is_released ? c10::Storage(record.original->lock()) : c10::Storage();
+  return storage && bytes_of(storage) >= record.view.begin_byte() + record.view.span_bytes() ? storage : c10::Storage();
+}
+
+int64_t SavedRecords::stand_in_bytes(const SavedRecord& record) const {
+  if (record.form == Form::kBits) return record.plain_bytes;
+  return record.form == Form::kDropped && !original_of(record) ? record.view.span_bytes() : 0;
+}
+
+int64_t& SavedRecords::stood_in_bytes(plan::OpId by) {
+  const std::pair node(current_backward(), by);
+  if (std::exchange(running_node_, node) != node) stood_in_bytes_ = 0;
+  return stood_in_bytes_;
+}
+
+at::Tensor SavedRecords::stand_in_for(const SavedRecord& record) {
+  if (c10::Storage original = original_of(record)) return record.view.of(std::move(original));
+  const int64_t bytes_before = values_.baseline_bytes();  // it doesn't change in a step that isn't measured
+  at::Tensor stand_in = record.view.stand_in(device_);
+  stood_in_bytes(record.by) += std::max<int64_t>(values_.baseline_bytes() - bytes_before, 0);
+  return stand_in;
+}
+
 at::Tensor SavedRecords::unpack(SavedId id, bool is_last) {
   SavedRecord& record = records_[id];
   if (record.form == Form::kAsItIs) return record.tensor.defined() ? record.tensor.tensor_data() : at::Tensor();
   if (record.form != Form::kValue) check_stand_in_is_for_its_node(record);
-  if (record.form == Form::kDropped) return record.view.stand_in(device_);
+  if (record.form == Form::kDropped) return stand_in_for(record);
 
   const std::string_view name = values_.describe(record.by).name;
   TORCH_CHECK(record.value != plan::kNone, "slimgrad: the backward of ", name,
               " has used up its input. Pass retain_graph=True to read it again.");
   const bool was_held = static_cast<bool>(values_[record.value].held);
-  scheduler_.fetch(record.value, record.by);
+  scheduler_.fetch(record.value, record.by, stood_in_bytes(record.by));
   TORCH_CHECK(
       !record.backward_overwrites_it || !was_held || values_.may_match_checksum(record.value),
       "slimgrad: the input of ", name,
@@ -93,6 +123,7 @@ std::pair<at::Tensor, int64_t> SavedRecords::peek(SavedId id) const {
   if (record.form == Form::kValue && record.value != plan::kNone && values_[record.value].held) {
     return {record.view.of(values_[record.value].held), 0};
   }
+  if (c10::Storage original = original_of(record)) return {record.view.of(std::move(original)), 0};
   const bool is_number = c10::isFloatingType(record.view.dtype()) || c10::isComplexType(record.view.dtype());
   TORCH_CHECK(is_number || record.view.dtype() == at::kBool || record.form == Form::kDropped,
               "slimgrad: nothing can stand in for indices.");
@@ -128,6 +159,13 @@ void SavedRecords::attach(c10::ArrayRef<SavedId> ids, plan::ValueId value, const
       inputs_.add_save(storage);
     }
   }
+}
+
+bool SavedRecords::needs_values_of(plan::ValueId value) const {
+  const auto found = by_value_.find(value);
+  return found != by_value_.end() && std::ranges::any_of(found->second, [&](SavedId id) {
+           return records_[id].value == value && records_[id].need == Need::kValues;
+         });
 }
 
 bool SavedRecords::can_pack_signs(plan::ValueId value) const {

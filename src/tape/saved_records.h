@@ -34,6 +34,8 @@ struct SavedRecord {
   /// For kAsItIs: its storage, and the tensor itself unless the PackedTensor holds it.
   c10::StorageImpl* storage = nullptr;
   at::Tensor tensor;
+  /// For kDropped: the memory that it was in, which stands in for it if the program holds that anyway.
+  std::optional<WeakStorage> original;
   /// For kDropped and kBits: the last backward that was given a stand-in.
   BackwardId stood_in_for = BackwardId::kNone;
 
@@ -65,6 +67,11 @@ class SavedRecords {
   c10::SmallVector<SavedId, 2> detach(plan::ValueId value);
   void attach(c10::ArrayRef<SavedId> ids, plan::ValueId value, const c10::Storage& storage);
 
+  /// Whether something has saved `value` whose backward reads all of it.
+  [[nodiscard]] bool needs_values_of(plan::ValueId value) const;
+  /// What unpacking `record` would allocate now, apart from a replay.
+  [[nodiscard]] int64_t stand_in_bytes(const SavedRecord& record) const;
+
   /// Whether backward needs only the sign of each element of `value`, and if so, replaces it with bits.
   [[nodiscard]] bool can_pack_signs(plan::ValueId value) const;
   void pack_signs(plan::ValueId value);
@@ -76,6 +83,9 @@ class SavedRecords {
   void bind(SavedId id, plan::ValueId value);
   void unbind(SavedRecord& record);
   void check_stand_in_is_for_its_node(SavedRecord& record);
+  [[nodiscard]] c10::Storage original_of(const SavedRecord& record) const;
+  at::Tensor stand_in_for(const SavedRecord& record);
+  int64_t& stood_in_bytes(plan::OpId by);
 
   ValueTable& values_;
   plan::Scheduler& scheduler_;
@@ -84,6 +94,8 @@ class SavedRecords {
   std::deque<SavedRecord> records_;
   ska::flat_hash_map<plan::ValueId, c10::SmallVector<SavedId, 2>> by_value_;
   int64_t packed_bytes_ = 0;
+  std::pair<BackwardId, plan::OpId> running_node_{BackwardId::kNone, plan::kNone};
+  int64_t stood_in_bytes_ = 0;  // by which the stand-ins of that node have raised the baseline
 };
 
 }  // namespace slimgrad::detail

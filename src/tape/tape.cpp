@@ -286,6 +286,8 @@ SavedId Tape::save(const Call& call, const at::Tensor& tensor, plan::OpId by, co
   record.origin = storages_.find(storage_of(tensor));
   const bool is_activation = record.origin != plan::kNone || !base_of(tensor).is_leaf();
   if (is_activation) record.plain_bytes = bytes_of(tensor.storage());
+  // What an earlier operator has saved is there until its backward, and a stand-in would come on top of it.
+  if (record.need == Need::kShape && saved_.needs_values_of(record.origin)) record.need = Need::kValues;
   if (is_activation && record.need == Need::kShape) {
     record.form = SavedRecord::Form::kDropped;
   } else if (record.origin != plan::kNone) {

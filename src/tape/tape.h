@@ -122,6 +122,7 @@ class Tape {
   [[nodiscard]] bool is_budget_check_due() const { return scheduler_.is_budget_check_due(); }
   [[nodiscard]] bool backward_fits() const { return scheduler_.backward_fits(); }
   [[nodiscard]] const std::deque<SavedRecord>& saved_records() const { return saved_.all(); }
+  [[nodiscard]] int64_t stand_in_bytes(const SavedRecord& record) const { return saved_.stand_in_bytes(record); }
   [[nodiscard]] const std::shared_ptr<OffloadBackend>& offload_backend() const { return values_.offloads().backend(); }
   [[nodiscard]] bool knows_history_of(const c10::Storage& storage) const;
 

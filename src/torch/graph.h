@@ -32,6 +32,7 @@ struct GradientShape {
   at::DimVector sizes;
   int64_t bytes = 0;  ///< Zero where there is no such gradient, or its size isn't known.
   bool is_cpu = false;
+  bool has_16_bits = false;
 };
 
 /// Of the gradient that `node` takes, or gives, at `index`.
