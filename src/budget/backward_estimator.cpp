@@ -1,6 +1,5 @@
 #include "budget/backward_estimator.h"
 
-#include <c10/util/ScopeExit.h>
 #include <c10/util/flat_hash_map.h>
 #include <c10/util/hash.h>
 
@@ -40,9 +39,7 @@ int64_t temporary_bytes_of(const GraphNode& node, const NodeRule& rule, Caution 
 
 bool is_worth_probing(const GraphNode& node, int64_t forward_workspace_bytes) {
   const NodeRule rule = rule_of(node, Caution::kNone);
-  if (!rule.shares_forward_kernels) return !rule.is_exact();
-  const GradientShape gradient = incoming_gradient(node, 0);
-  return forward_workspace_bytes > 0 || (gradient.is_cpu && gradient.has_16_bits);
+  return !rule.is_exact() || (rule.shares_forward_kernels && (forward_workspace_bytes > 0 || has_16_bits_on_cpu(node)));
 }
 
 /// All that a node holds, by a cautious guess.
@@ -136,9 +133,10 @@ class DryRun {
     int64_t incoming_bytes = 0;
     for (size_t i = 0; i < incoming.size(); ++i) incoming_bytes += incoming[i].block ? gradient_bytes(node, i) : 0;
 
-    // A probe computes every gradient.
+    // A probe computes every gradient, so where some are left out it is only an upper bound.
     const auto is_left_out = [&](const GraphEdge& edge) { return edge.is_valid() && !wants(edge); };
-    if (std::ranges::any_of(node.next_edges(), is_left_out)) probed = nullptr;
+    const NodeBytes* const at_most =
+        std::ranges::any_of(node.next_edges(), is_left_out) ? std::exchange(probed, nullptr) : nullptr;
     const bool is_measured = probed != nullptr && probed->result_bytes.size() == node.num_outputs();
 
     std::vector<Gradient> results(gradient_count);
@@ -163,6 +161,7 @@ class DryRun {
       peak = live_before;  // a result may be the incoming gradient itself
     }
     if (probed != nullptr) peak = std::max(peak, live_before + probed->peak_bytes);
+    if (at_most != nullptr && !at_most->result_bytes.empty()) peak = std::min(peak, live_before + at_most->peak_bytes);
     // Many kernels begin with contiguous().
     const bool is_strided =
         !incoming.empty() && !incoming[0].contiguous && (incoming[0].whole || caution_ == Caution::kHigh);
@@ -276,25 +275,21 @@ void BackwardEstimator::add(plan::OpId op, const OpRule& rule, const at::Tensor&
   open_result_bytes_ = result.numel() > 1 ? bytes_of(result) : 0;
 }
 
-void BackwardEstimator::probe(const Entry& entry, const plan::Trace& trace, c10::ArrayRef<c10::IValue> results,
+bool BackwardEstimator::probe(const Entry& entry, const plan::Trace& trace, c10::ArrayRef<c10::IValue> results,
                               int64_t least_bytes, c10::Device device, c10::function_ref<bool(int64_t)> has_room) {
   const auto node = entry.may_probe ? entry.node.lock() : nullptr;
   const int64_t workspace_bytes = trace.ops[entry.op].workspace_bytes;
-  if (!node || !is_worth_probing(*node, workspace_bytes)) return;
+  if (!node || !is_worth_probing(*node, workspace_bytes)) return true;
   const int64_t most_bytes = most_bytes_of(*node, workspace_bytes);
-  const int64_t margin = rule_of(*node, Caution::kHigh).is_rough ? 2 : 1;  // such a rule has no temporaries to go by
-  if (margin * most_bytes < least_bytes) return;
+  if (most_bytes < least_bytes) return true;
   const auto [found, is_new] = probed_.try_emplace(hash_of_node(*node, workspace_bytes));
   std::optional<NodeBytes>& bytes = found->second;
   // One that was stopped in forward gets a second chance at the end.
   const auto is_whole = [&] { return bytes && !bytes->result_bytes.empty(); };
-  if (!is_new && (!results.empty() || is_whole())) return;
-  const auto remember_if_stopped = c10::make_scope_exit([&] {
-    if (!results.empty() && !is_whole()) stopped_.push_back(entry);
-  });
+  if (!is_new && (!results.empty() || is_whole())) return true;
   // Nothing can stop a formula on an accelerator, so the room is made first: for half of the cautious guess, or for all
   // of it if gradients and saved tensors must be made up too.
-  if (!device.is_cpu() && !has_room(results.empty() ? most_bytes : most_bytes / 2)) return;
+  if (!device.is_cpu() && !has_room(results.empty() ? most_bytes : most_bytes / 2)) return false;
   std::vector<at::Tensor> incoming(node->num_inputs());
   for_each_tensor(results, [&](const at::Tensor& result) {
     const at::Tensor base = base_of(result);
@@ -304,12 +299,13 @@ void BackwardEstimator::probe(const Entry& entry, const plan::Trace& trace, c10:
   if (measured && (!bytes || !measured->result_bytes.empty() || measured->peak_bytes > bytes->peak_bytes)) {
     bytes = std::move(measured);
   }
+  return is_whole();
 }
 
 void BackwardEstimator::probe_latest(const plan::Trace& trace, c10::ArrayRef<c10::IValue> results, int64_t least_bytes,
                                      c10::Device device, c10::function_ref<bool(int64_t)> has_room) {
   if (nodes_.empty() || nodes_.back().op + 1 != std::ssize(trace.ops)) return;
-  probe(nodes_.back(), trace, results, least_bytes, device, has_room);
+  if (!probe(nodes_.back(), trace, results, least_bytes, device, has_room)) stopped_.push_back(nodes_.back());
 }
 
 void BackwardEstimator::probe_all(const plan::Trace& trace, int64_t least_bytes, c10::Device device,
@@ -317,9 +313,10 @@ void BackwardEstimator::probe_all(const plan::Trace& trace, int64_t least_bytes,
   for (const Entry& entry : nodes_) probe(entry, trace, {}, least_bytes, device, has_room);
 }
 
-void BackwardEstimator::probe_stopped(const plan::Trace& trace, c10::Device device,
+bool BackwardEstimator::probe_stopped(const plan::Trace& trace, c10::Device device,
                                       c10::function_ref<bool(int64_t)> has_room) {
-  for (const Entry& entry : std::exchange(stopped_, {})) probe(entry, trace, {}, /*least_bytes=*/0, device, has_room);
+  const auto fails = [&](const Entry& entry) { return !probe(entry, trace, {}, /*least_bytes=*/0, device, has_room); };
+  return std::ranges::count_if(std::exchange(stopped_, {}), fails) == 0;
 }
 
 BackwardEstimator::Estimate BackwardEstimator::estimate(const plan::Trace& trace, Caution caution,

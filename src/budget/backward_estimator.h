@@ -56,8 +56,8 @@ class BackwardEstimator {
   /// Likewise for every node.
   void probe_all(const plan::Trace& trace, int64_t least_bytes, c10::Device device,
                  c10::function_ref<bool(int64_t)> has_room);
-  /// Likewise, once more, for the nodes that `probe_latest` had no room for.
-  void probe_stopped(const plan::Trace& trace, c10::Device device, c10::function_ref<bool(int64_t)> has_room);
+  /// Likewise, once more, for the nodes that `probe_latest` had no room for. Returns whether all had room now.
+  bool probe_stopped(const plan::Trace& trace, c10::Device device, c10::function_ref<bool(int64_t)> has_room);
 
   /// In a backward, it leaves out the nodes that this backward won't reach.
   [[nodiscard]] Estimate estimate(const plan::Trace& trace, Caution caution, const LeafFilter& filter) const;
@@ -73,7 +73,8 @@ class BackwardEstimator {
     WeakNodePtr node;
   };
 
-  void probe(const Entry& entry, const plan::Trace& trace, c10::ArrayRef<c10::IValue> results, int64_t least_bytes,
+  /// Returns false if it has tried to run the node's formula, and that didn't come to its end.
+  bool probe(const Entry& entry, const plan::Trace& trace, c10::ArrayRef<c10::IValue> results, int64_t least_bytes,
              c10::Device device, c10::function_ref<bool(int64_t)> has_room);
 
   GraphMark start_;

@@ -86,9 +86,16 @@ int64_t find_needed_bytes(Tape& tape, MemoryProfile& memory, const ScopeOptions&
 bool may_fit_budget(Tape& tape, MemoryProfile& memory, bool forward_counts, bool has_trained) {
   if (forward_counts && !forward_fits(tape, memory)) return false;
   if (!tape.is_budget_check_due()) return true;
-  if (!is_in_backward()) memory.probe_stopped(tape);
-  memory.estimate_backward(tape, has_trained ? MemoryProfile::Outlook::kLeast : MemoryProfile::Outlook::kInputsAlone);
-  return tape.backward_fits();
+  const auto fits = [&] {
+    memory.estimate_backward(tape, has_trained ? MemoryProfile::Outlook::kLeast : MemoryProfile::Outlook::kInputsAlone);
+    return tape.backward_fits();
+  };
+  if (is_in_backward()) return fits();  // a node that is running holds its own lock, so none can be probed
+  const bool has_probed_all = memory.probe_stopped(tape);
+  if (const bool is_within = fits(); is_within || has_probed_all) return is_within;
+  tape.evict_unsaved();  // or the step might be refused for a guess
+  memory.probe_all(tape, tape.goal().budget_bytes);
+  return fits();
 }
 
 BudgetError budget_error(Tape& tape, MemoryProfile& memory, std::span<const ModulePath> modules,

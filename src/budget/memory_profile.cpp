@@ -135,9 +135,9 @@ void MemoryProfile::probe_all(Tape& tape, int64_t most_bytes) {
                        [&](int64_t bytes) { return bytes <= most_bytes - live_bytes(); });
 }
 
-void MemoryProfile::probe_stopped(const Tape& tape) {
-  estimator_.probe_stopped(tape.trace(), tape.device(),
-                           [&](int64_t bytes) { return bytes <= tape.goal().budget_bytes - live_bytes(); });
+bool MemoryProfile::probe_stopped(const Tape& tape) {
+  return estimator_.probe_stopped(tape.trace(), tape.device(),
+                                  [&](int64_t bytes) { return bytes <= tape.goal().budget_bytes - live_bytes(); });
 }
 
 void MemoryProfile::add_to_checkpoint(int64_t bytes) {

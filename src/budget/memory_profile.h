@@ -77,8 +77,9 @@ class MemoryProfile {
   void probe_latest(Tape& tape, c10::ArrayRef<c10::IValue> results);
   /// Probes every node that may matter, in up to `most_bytes` of live memory.
   void probe_all(Tape& tape, int64_t most_bytes);
-  /// Probes the nodes that had no room right after their forward, in what the budget leaves now.
-  void probe_stopped(const Tape& tape);
+  /// Probes the nodes that had no room right after their forward, in what the budget leaves now. Returns whether that
+  /// was enough for them all.
+  bool probe_stopped(const Tape& tape);
 
   /// The latest operator saves the inputs of a checkpoint, or is inside one and has `bytes` saved that the checkpoint's
   /// second run will bring back.

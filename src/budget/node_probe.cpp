@@ -5,6 +5,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "memory/meter.h"
+#include "rules/node_rules.h"
 #include "torch/allocation_error.h"
 #include "torch/kernel_state.h"
 #include "torch/view.h"
@@ -26,6 +27,7 @@ struct Probe final : PressureListener {
   int64_t evicted_bytes = 0;  // which an accelerator's meter subtracts
   int64_t stand_in_bytes = 0;
   int64_t bytes_when_stopped = 0;
+  bool takes_zeros_as_indices = false;
 };
 
 thread_local Probe* running_probe = nullptr;
@@ -49,6 +51,7 @@ std::optional<NodeBytes> probe_node(GraphNode& node, std::vector<at::Tensor> inc
   const OwnOperatorsGuard own;
   const c10::NoGradGuard no_grad;
   const auto probe = std::make_shared<Probe>(has_room);
+  probe->takes_zeros_as_indices = rule_of(node, Caution::kNone).saves_positions;
   running_probe = probe.get();
   const auto stop_probing = c10::make_scope_exit([] { running_probe = nullptr; });
   const auto start_meter = [&] {
@@ -79,6 +82,10 @@ std::optional<NodeBytes> probe_node(GraphNode& node, std::vector<at::Tensor> inc
 
 bool is_probing() {
   return running_probe != nullptr;
+}
+
+bool probe_takes_zeros_as_indices() {
+  return running_probe->takes_zeros_as_indices;
 }
 
 void hide_from_probe(c10::function_ref<void()> evict) {

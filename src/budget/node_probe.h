@@ -32,6 +32,9 @@ std::optional<NodeBytes> probe_node(GraphNode& node, std::vector<at::Tensor> inc
 /// Whether this thread is in `probe_node`.
 bool is_probing();
 
+/// Whether zeros can stand in for the integers and masks that the node being probed has saved.
+bool probe_takes_zeros_as_indices();
+
 /// A saved tensor that isn't in memory is stood in for by one of `bytes`, which are no part of the measurement.
 void note_stand_in_for_probe(int64_t bytes);
 

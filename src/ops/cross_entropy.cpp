@@ -14,6 +14,7 @@
 #include <ATen/ops/gather.h>
 #include <ATen/ops/nll_loss_nd.h>
 #include <ATen/ops/zeros.h>
+#include <slimgrad/bytes.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -21,6 +22,7 @@
 #include "ops/backends.h"
 #include "ops/operations.h"
 #include "ops/operator.h"
+#include "rules/node_rules.h"
 #include "torch/autograd_state.h"
 
 namespace slimgrad::detail {
@@ -102,9 +104,15 @@ std::tuple<at::Tensor, at::Tensor> cross_entropy_kernel(const at::Tensor& logits
   return {picked, sums};
 }
 
-class CrossEntropyBackward final : public BackwardNode {
+class CrossEntropyBackward final : public BackwardNode, public SelfDescribedNode {
  public:
+  explicit CrossEntropyBackward(int64_t block_bytes) : block_bytes_(block_bytes) {}
+
   std::string name() const override { return "SlimCrossEntropyBackward"; }
+  [[nodiscard]] Memory memory() const override {
+    const int64_t blocks = has_16_bits_on_cpu(*this) ? 4 : 2;  // log-probabilities, their gradient, and scatter's copy
+    return {NodeRule::Result::kNew, num_outputs(), blocks * block_bytes_};
+  }
 
  private:
   enum Saved { kLogits, kClasses, kWeight };
@@ -176,11 +184,15 @@ class CrossEntropyBackward final : public BackwardNode {
     }
     return at::_log_softmax_backward_data(grad, log_probs, kClassDim, log_probs.scalar_type());
   }
+
+  const int64_t block_bytes_;
 };
 
 std::tuple<at::Tensor, at::Tensor> cross_entropy_autograd(const at::Tensor& logits, const at::Tensor& classes,
                                                           const std::optional<at::Tensor>& weight, bool with_sums) {
-  const auto node = make_backward<CrossEntropyBackward>({logits});
+  const bool has_rows = logits.dim() > 0 && logits.numel() > 0;  // or the kernel refuses them
+  const int64_t block_bytes = has_rows ? bytes_of(logits) / logits.size(0) * rows_per_block(logits) : 0;
+  const auto node = make_backward<CrossEntropyBackward>({logits}, block_bytes);
   if (node) {
     for (const at::Tensor& tensor : {logits, classes, weight.value_or(at::Tensor())}) node->save(tensor);
   }

@@ -28,17 +28,18 @@ constexpr NodeRow kNodeRows[] = {
     {"Mm Addmm Bmm Baddbmm Mv GroupedMm", {.shares_forward_kernels = true}},
     {"Relu Tanh Sigmoid Gelu Silu Exp Log Logit Neg Sub Rsub Mean "
      "Softmax SafeSoftmax LogSoftmax NllLoss NllLoss2D MseLoss HuberLoss SmoothL1Loss "
-     "NativeLayerNorm NativeGroupNorm WeightNormInterface ToCopy Slice Select Unbind Diagonal "
+     "NativeGroupNorm WeightNormInterface ToCopy Slice Select Unbind Diagonal "
      "Unfold AsStrided Flip Roll Tril Triu ConstantPadNd ReflectionPad1D ReplicationPad1D FftC2C FftC2R "
      "Hardtanh Hardswish Hardsigmoid Hardshrink Softshrink Threshold LeakyRelu Elu Celu Softplus Mish LogSigmoid Glu "
      "RreluWithNoise Ceil Floor Round Trunc Sign AvgPool2D AdaptiveAvgPool2D MaxPool2DWithIndices "
      "UpsampleNearest2D UpsampleBilinear2D PixelShuffle SlimDropout SlimMaxPool SlimRelu SlimCrossEntropy",
      {kNew}},
-    {"Split SplitWithSizes", {kNew, -1, 1}},  // zeros for the parts that got no gradient
+    {"NativeLayerNorm", {.shares_forward_kernels = true}},  // both copy an input that is permuted
+    {"Split SplitWithSizes", {kNew, -1, 1}},                // zeros for the parts that got no gradient
     // Their gradients may be sparse, or are scattered, which the CPU does in float32 for narrower types.
-    {"Embedding EmbeddingBag Index IndexSelect IndexCopy IndexPut Gather Scatter MaskedSelect Sort Topk Cummax Max Min",
-     {.is_rough = true}},
-    {"Repeat Lerp PreluKernel BinaryCrossEntropyWithLogits", {.is_rough = true}},
+    {"Embedding Index IndexSelect IndexCopy IndexPut Gather Scatter MaskedSelect Sort Topk Cummax Max Min",
+     {.is_rough = true, .saves_positions = true}},
+    {"EmbeddingBag Repeat Lerp PreluKernel BinaryCrossEntropyWithLogits", {.is_rough = true}},
     {"SlimNativeDropout", {kNew}},
     {"Convolution SlimConvolution", {kConvolved}},
     {"CudnnBatchNorm FusedRmsNorm NativeBatchNorm SlimBatchNorm Abs Sin Sinh Cosh Sqrt Exp2 Expm1 Log2 Log10 Log1P "
@@ -92,6 +93,11 @@ bool scatters_gradient(const GradientShape& result, const GradientShape& input, 
 
 }  // namespace
 
+bool has_16_bits_on_cpu(const GraphNode& node) {
+  const GradientShape gradient = incoming_gradient(node, 0);
+  return gradient.is_cpu && gradient.has_16_bits;
+}
+
 NodeRule rule_of(const GraphNode& node, Caution caution) {
   static const auto* const rules = [] {
     auto* table = new std::unordered_map<std::string_view, NodeRule>;
@@ -108,7 +114,11 @@ NodeRule rule_of(const GraphNode& node, Caution caution) {
   if ((kind == "Softmax" || kind == "SafeSoftmax") && !incoming_gradient(node, 0).is_cpu) {
     return {.incoming = caution == Caution::kNone ? 0 : 1, .is_rough = true};
   }
-  if (const auto found = rules->find(kind); found != rules->end()) return found->second;
+  if (const auto found = rules->find(kind); found != rules->end()) {
+    NodeRule rule = found->second;
+    if (rule.is_rough && caution == Caution::kHigh && has_16_bits_on_cpu(node)) rule.outgoing = 2;  // in float32
+    return rule;
+  }
   if (caution == Caution::kNone) return {.is_rough = true};
   return caution == Caution::kHigh ? NodeRule{kNew, 3, 3, 2} : NodeRule{kNew, 1, 1};
 }

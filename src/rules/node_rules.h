@@ -26,6 +26,9 @@ struct NodeRule {
   bool is_rough = false;
   /// So it takes a workspace where forward did. In 16 bits on the CPU, it may take one although forward didn't.
   bool shares_forward_kernels = false;
+  /// The integers and masks that it saves select positions, so zeros can stand in for them in a probe. A mask of ones
+  /// would make CUDA's `masked_scatter` fail an assertion on the device.
+  bool saves_positions = false;
 
   [[nodiscard]] bool is_exact() const {
     return !is_rough && result != Result::kConvolved && incoming + outgoing + workspaces == 0;
@@ -51,6 +54,9 @@ class SelfDescribedNode {
 enum class Caution { kNone, kUsual, kHigh };
 
 NodeRule rule_of(const GraphNode& node, Caution caution);
+
+/// Of the gradient that `node` takes. Some of the CPU's kernels then work on a copy in float32.
+bool has_16_bits_on_cpu(const GraphNode& node);
 
 /// The temporaries of a convolution's backward, which makes `new_bytes` of gradients from `incoming_bytes`.
 int64_t convolution_backward_bytes(const GraphNode& node, int64_t incoming_bytes, int64_t new_bytes,

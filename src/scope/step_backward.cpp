@@ -29,7 +29,7 @@ void Step::plan_backward() {
 
 at::Tensor Step::unpack(SavedId id, bool is_recorded) {
   if (is_probing() && is_locked_by_this_thread()) {
-    auto [tensor, stand_in_bytes] = tape_->peek(id);
+    auto [tensor, stand_in_bytes] = tape_->peek(id, probe_takes_zeros_as_indices());
     note_stand_in_for_probe(stand_in_bytes);
     return tensor;
   }

@@ -117,7 +117,7 @@ at::Tensor SavedRecords::unpack(SavedId id, bool is_last) {
   return record.view.of(std::move(storage));
 }
 
-std::pair<at::Tensor, int64_t> SavedRecords::peek(SavedId id) const {
+std::pair<at::Tensor, int64_t> SavedRecords::peek(SavedId id, bool takes_zeros) const {
   const SavedRecord& record = records_[id];
   if (record.form == Form::kAsItIs) return {record.tensor.defined() ? record.tensor.tensor_data() : at::Tensor(), 0};
   if (record.form == Form::kValue && record.value != plan::kNone && values_[record.value].held) {
@@ -125,10 +125,10 @@ std::pair<at::Tensor, int64_t> SavedRecords::peek(SavedId id) const {
   }
   if (c10::Storage original = original_of(record)) return {record.view.of(std::move(original)), 0};
   const bool is_number = c10::isFloatingType(record.view.dtype()) || c10::isComplexType(record.view.dtype());
-  TORCH_CHECK(is_number || record.view.dtype() == at::kBool || record.form == Form::kDropped,
-              "slimgrad: nothing can stand in for indices.");
+  TORCH_CHECK(is_number || takes_zeros || record.view.dtype() == at::kBool || record.form == Form::kDropped,
+              "slimgrad: nothing can stand in for these indices.");
   const at::Tensor stand_in = record.view.stand_in(device_);
-  flat_view(stand_in.storage(), record.view.dtype()).fill_(1);
+  flat_view(stand_in.storage(), record.view.dtype()).fill_(takes_zeros && !is_number ? 0 : 1);
   return {stand_in, bytes_of(stand_in.storage())};
 }
 

@@ -59,8 +59,8 @@ class SavedRecords {
   at::Tensor unpack(SavedId id, bool is_last);
 
   /// The same without a replay or any other effect: ones stand in for a tensor that isn't in memory. Also returns the
-  /// bytes that they took. It throws for indices, where no numbers are safe.
-  [[nodiscard]] std::pair<at::Tensor, int64_t> peek(SavedId id) const;
+  /// bytes that they took. If the caller `takes_zeros`, indices and masks get those. Otherwise it throws for indices.
+  [[nodiscard]] std::pair<at::Tensor, int64_t> peek(SavedId id, bool takes_zeros) const;
 
   /// Backward reads a saved tensor as it is by then, so records follow their storage through a write: these take them
   /// off the old value, and put them on the new one or, where there is none, on the storage itself.

@@ -95,7 +95,9 @@ class Tape {
 
   /// With `is_recorded`, the operators that read the result will be recorded too, as in a backward that builds a graph.
   at::Tensor unpack(SavedId id, bool is_last, bool is_recorded);
-  [[nodiscard]] std::pair<at::Tensor, int64_t> peek(SavedId id) const { return saved_.peek(id); }
+  [[nodiscard]] std::pair<at::Tensor, int64_t> peek(SavedId id, bool takes_zeros) const {
+    return saved_.peek(id, takes_zeros);
+  }
   void on_autograd_release(SavedId id) { saved_.on_autograd_release(id); }
 
   /// See Note [Checksums].
@@ -111,6 +113,7 @@ class Tape {
   bool make_room(int64_t incoming_bytes, bool keeps_history = false) {
     return scheduler_.make_room(incoming_bytes, keeps_history);
   }
+  void evict_unsaved() { scheduler_.evict_unsaved(); }
   void begin_backward() { scheduler_.begin_backward(); }
   void set_baseline(plan::OpId op, const plan::Baseline& baseline) { scheduler_.baseline(op) = baseline; }
 

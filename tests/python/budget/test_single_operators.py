@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import peak_of
+from torch import nn
 
 import slimgrad
 
@@ -14,6 +15,7 @@ RANDOM = torch.Generator().manual_seed(0)
 PICKS = torch.randint(COLUMNS, (ROWS, 4), generator=RANDOM)
 LABELS = PICKS[:, 0].contiguous()
 MASK = torch.rand(ROWS, COLUMNS, generator=RANDOM) < 0.5
+KERNELS = {dtype: nn.Parameter(torch.ones(64, 1, 5, 5, dtype=dtype)) for dtype in (torch.float32, torch.bfloat16)}
 
 
 def image(h):
@@ -38,8 +40,14 @@ OPERATORS = {
     "one_of_a_split": lambda h: h.split(64)[1],
     "lerp": lambda h: h.lerp(h.detach(), h),
     "prelu": lambda h: F.prelu(h, h[0, :1]),
+    "index_put": lambda h: h.index_put((LABELS % ROWS,), h),
+    "accumulating_index_put": lambda h: h.index_put((LABELS % ROWS,), h, accumulate=True),
+    "group_norm": lambda h: F.group_norm(image(h), 4),
     "masked_fill": lambda h: h.masked_fill(MASK, 0),
     "convolution": lambda h: F.conv2d(image(h), frozen(h, 64, 64, 3, 3)),
+    "permuted_norm": lambda h: F.layer_norm(h.view(8, 256, 128).mT, (256,)),
+    "cross_entropy": lambda h: F.cross_entropy(h, LABELS),
+    "trained_convolution": lambda h: F.conv2d(image(h), KERNELS[h.dtype], groups=64),
     # Its input has been freed by the time that its two gradients are summed.
     "square_product": lambda h: h.view(4, 64, COLUMNS) @ h.view(4, COLUMNS, 64),
     # They need only the shape of what the operator before them has saved.
@@ -52,6 +60,7 @@ OPERATORS = {
 
 def peak_with(scope, operator, dtype, holds_input=False):
     row = torch.linspace(-1, 1, COLUMNS, dtype=dtype).requires_grad_()
+    KERNELS[dtype].grad = None
 
     def step():
         with scope:
@@ -77,6 +86,15 @@ def test_a_first_step_is_within_its_budget_or_refused_and_plains_peak_is_enough(
         with contextlib.suppress(slimgrad.BudgetError):
             assert peak_with(slimgrad.Scope(budget), OPERATORS[name], dtype) <= budget
     assert torch.backends.mkldnn.enabled  # `bmm` turns it off if it catches an error from an allocation
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", OPERATORS)
+def test_the_advised_budget_works(name, dtype, one_thread):
+    with pytest.raises(slimgrad.BudgetError) as refusal:
+        peak_with(slimgrad.Scope("64KiB"), OPERATORS[name], dtype)
+    needed = refusal.value.needed_bytes
+    assert peak_with(slimgrad.Scope(needed), OPERATORS[name], dtype) <= needed
 
 
 @pytest.mark.parametrize("name", ["gather", "convolution"])
