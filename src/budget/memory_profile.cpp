@@ -190,7 +190,10 @@ MemoryProfile::Unknowns MemoryProfile::estimate_backward(Tape& tape, Outlook out
     const plan::Value& logits = tape.trace().values[save.origin];
     const bool is_leaving =
         logits.released == plan::kNever && (outlook == Outlook::kLeast || outlook == Outlook::kInputsAlone);
-    if (is_leaving) leaving_bytes[save.by] += logits.bytes;
+    if (is_leaving) {
+      leaving_bytes[save.by] += logits.bytes;
+      gradients[save.by].after -= logits.bytes;
+    }
     if (is_leaving || logits.released != plan::kNever) {
       gradients[save.by].peak = std::max(gradients[save.by].peak - logits.bytes, gradients[save.by].waiting);
     }

@@ -103,3 +103,15 @@ def test_a_tensor_that_the_program_holds_needs_no_stand_in(name, one_thread):
     plain = plains_peak(*arguments)
     for budget in (None, "min", int(1.02 * plain)):
         assert peak_with(slimgrad.Scope(budget), *arguments) <= 1.02 * plain
+
+
+def test_logits_that_leave_the_scope_beside_the_loss_are_counted_once(one_thread):
+    row = torch.linspace(-1, 1, COLUMNS).requires_grad_()
+    budget = int(1.5 * ROWS * COLUMNS * row.element_size())
+
+    def forward():
+        with slimgrad.Scope(budget):
+            logits = row.repeat(ROWS, 1)
+            return F.cross_entropy(logits, LABELS), logits
+
+    assert peak_of(lambda: forward()[0].backward()) <= budget
