@@ -161,7 +161,7 @@ class DryRun {
       peak = live_before;  // a result may be the incoming gradient itself
     }
     if (probed != nullptr) peak = std::max(peak, live_before + probed->peak_bytes);
-    if (at_most != nullptr && !at_most->result_bytes.empty()) peak = std::min(peak, live_before + at_most->peak_bytes);
+    if (at_most != nullptr && at_most->is_whole()) peak = std::min(peak, live_before + at_most->peak_bytes);
     // Many kernels begin with contiguous().
     const bool is_strided =
         !incoming.empty() && !incoming[0].contiguous && (incoming[0].whole || caution_ == Caution::kHigh);
@@ -285,8 +285,7 @@ bool BackwardEstimator::probe(const Entry& entry, const plan::Trace& trace, c10:
   const auto [found, is_new] = probed_.try_emplace(hash_of_node(*node, workspace_bytes));
   std::optional<NodeBytes>& bytes = found->second;
   // One that was stopped in forward gets a second chance at the end.
-  const auto is_whole = [&] { return bytes && !bytes->result_bytes.empty(); };
-  if (!is_new && (!results.empty() || is_whole())) return true;
+  if (!is_new && (!results.empty() || (bytes && bytes->is_whole()))) return true;
   // Nothing can stop a formula on an accelerator, so the room is made first: for half of the cautious guess, or for all
   // of it if gradients and saved tensors must be made up too.
   if (!device.is_cpu() && !has_room(results.empty() ? most_bytes : most_bytes / 2)) return false;
@@ -296,10 +295,10 @@ bool BackwardEstimator::probe(const Entry& entry, const plan::Trace& trace, c10:
     if (result.requires_grad() && node_of(result) == node.get()) incoming[base.output_nr()] = base.tensor_data();
   });
   auto measured = probe_node(*node, std::move(incoming), device, has_room);
-  if (measured && (!bytes || !measured->result_bytes.empty() || measured->peak_bytes > bytes->peak_bytes)) {
+  if (measured && (!bytes || measured->is_whole() || measured->peak_bytes > bytes->peak_bytes)) {
     bytes = std::move(measured);
   }
-  return is_whole();
+  return bytes && bytes->is_whole();
 }
 
 void BackwardEstimator::probe_latest(const plan::Trace& trace, c10::ArrayRef<c10::IValue> results, int64_t least_bytes,

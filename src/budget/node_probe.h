@@ -22,6 +22,8 @@ struct NodeBytes {
   int64_t peak_bytes = 0;
   /// By outgoing edge. Empty if the formula was stopped, and `peak_bytes` is then a lower bound.
   std::vector<int64_t> result_bytes;
+
+  [[nodiscard]] bool is_whole() const { return !result_bytes.empty(); }
 };
 
 /// Nothing if the formula fails. An undefined gradient in `incoming` is made up. On the CPU, the formula is stopped at

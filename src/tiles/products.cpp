@@ -2,12 +2,12 @@
 
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
-#include <ATen/OpMathType.h>
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
 
 #include "ops/operator.h"
+#include "tiles/chain.h"
 
 namespace slimgrad::detail::tiles {
 namespace {
@@ -64,7 +64,7 @@ void add_product(const at::Tensor& sum, const at::Tensor& left, const at::Tensor
 }
 
 void add_bias_gradient(const at::Tensor& sum, const at::Tensor& gradient) {
-  const at::ScalarType wide_type = at::toOpMathType(gradient.scalar_type());
+  const at::ScalarType wide_type = sum_type(gradient.scalar_type());
   const int64_t pieces = wide_type == gradient.scalar_type() ? 1 : kPiecesInFloat;
   const std::vector<at::Tensor> gradients = gradient.chunk(pieces, -1);
   const bool has_columns = sum.dim() > 0 && sum.size(-1) > 1;
