@@ -177,6 +177,7 @@ void bind_scope(py::module_& parent) {
             detail::ScopeState::of(scope).check_room_for_optimizer(device, bytes, name);
           },
           NoGil())
+      .def("wrap_model", [](const Scope& scope) { detail::ScopeState::of(scope).wrap_model(); })
       .def("evict_everything", [](const Scope& scope) { detail::ScopeState::of(scope).evict_everything(); });
 
   struct Pause {

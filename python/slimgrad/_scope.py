@@ -215,6 +215,11 @@ class Scope(_C.Block):
         budget, limit, *_ = self._arguments
         return limit is not None or _to_bytes("budget", budget, "min", 0) not in (None, 0)
 
+    def _wrap(self, model: torch.nn.Module) -> None:
+        """The calls of `model` will enter this scope."""
+        self._managed.add(model)
+        self._native.wrap_model()
+
     @runs_eagerly
     def manage(self, *modules_or_optimizers: torch.nn.Module | torch.optim.Optimizer) -> None:
         """Under a limit with `offload`, their parameters, buffers, gradients and state may be paged.

@@ -88,7 +88,7 @@ class SlimForward:
         self.scope = scope
         self.replaced = replaced
         if scope is not None:
-            scope._managed.add(model)
+            scope._wrap(model)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"model": self.model, "scope": self.scope, "replaced": self.replaced}
@@ -343,7 +343,7 @@ def _attach(model: nn.Module, scope: Scope) -> None:
         forward = SlimForward(model, scope, model.forward if is_scripted else attributes.get("forward"))
         attributes.update({"forward": forward, _ATTRIBUTE: forward})
     forward.scope = scope
-    scope._managed.add(model)
+    scope._wrap(model)
     _attach_to_parts(model, forward)
     name_modules(model)
 

@@ -34,7 +34,8 @@ int64_t temporary_bytes_of(const GraphNode& node, const NodeRule& rule, Caution 
     return convolution_backward_bytes(node, incoming_bytes, new_bytes, forward_workspace_bytes,
                                       caution == Caution::kHigh);
   }
-  return rule.incoming * incoming_bytes + rule.outgoing * new_bytes + rule.workspaces * forward_workspace_bytes;
+  return rule.incoming * incoming_bytes + rule.outgoing * new_bytes + rule.workspaces * forward_workspace_bytes +
+         rule.bytes;
 }
 
 bool is_worth_probing(const GraphNode& node, int64_t forward_workspace_bytes) {
@@ -48,9 +49,10 @@ int64_t most_bytes_of(const GraphNode& node, int64_t forward_workspace_bytes) {
   int64_t new_bytes = 0;
   for (size_t i = 0; i < node.num_inputs(); ++i) incoming_bytes += gradient_bytes(node, i);
   for (size_t i = 0; i < node.num_outputs(); ++i) new_bytes += outgoing_gradient(node, i).bytes;
+  const NodeRule rule = rule_of(node, Caution::kHigh);
   return 2 * (incoming_bytes + new_bytes + forward_workspace_bytes) +
-         temporary_bytes_of(node, rule_of(node, Caution::kHigh), Caution::kHigh, incoming_bytes, new_bytes,
-                            forward_workspace_bytes);
+         (rule.is_rough && rule.outgoing == 0 ? 2 * new_bytes : 0) +
+         temporary_bytes_of(node, rule, Caution::kHigh, incoming_bytes, new_bytes, forward_workspace_bytes);
 }
 
 /// Runs backward on counters, in the engine's order: the latest node first, and a weight's as soon as it is ready.
@@ -129,7 +131,10 @@ class DryRun {
       if (wants(node.next_edge(i))) deliver(node.next_edge(i), {});
     }
     if (gradient_count == 0 && node.num_outputs() > 0) return {live_, live_};
-    if (incoming.empty() && node.num_inputs() > 0) incoming.push_back(allocate(gradient_bytes(node, 0)));
+    if (incoming.empty() && node.num_inputs() > 0) {
+      incoming.push_back(allocate(gradient_bytes(node, 0)));
+      if (is_loss(node) && !seed_.block) seed_ = incoming.back();
+    }
     int64_t incoming_bytes = 0;
     for (size_t i = 0; i < incoming.size(); ++i) incoming_bytes += incoming[i].block ? gradient_bytes(node, i) : 0;
 
@@ -175,6 +180,7 @@ class DryRun {
   }
 
   [[nodiscard]] int64_t accumulated_bytes() const { return accumulated_; }
+  [[nodiscard]] int64_t made_bytes() const { return made_; }
   [[nodiscard]] int64_t live_bytes() const { return live_; }
 
  private:
@@ -251,8 +257,9 @@ class DryRun {
     } else if (weight.grad().defined()) {
       accumulated_ += is_first ? gradient_bytes(*edge.function, 0) : 0;
       sum = {};
-    } else if (sum.block.use_count() > 1 || !sum.whole) {
-      sum = allocate(gradient_bytes(*edge.function, 0));
+    } else {
+      if (sum.block.use_count() > 1 || !sum.whole) sum = allocate(gradient_bytes(*edge.function, 0));
+      made_ += gradient_bytes(*edge.function, 0);
     }
   }
 
@@ -261,6 +268,8 @@ class DryRun {
   int64_t live_ = 0;
   int64_t peak_ = 0;
   int64_t accumulated_ = 0;
+  int64_t made_ = 0;
+  Gradient seed_;  // the loss's own gradient, which the caller of backward holds
   std::unordered_map<GraphNode*, State> states_;
 };
 
@@ -268,14 +277,18 @@ class DryRun {
 
 void BackwardEstimator::add(plan::OpId op, const OpRule& rule, const at::Tensor& result, bool may_probe) {
   GraphNode* const node = node_of(result);
-  if (node == nullptr || (!nodes_.empty() && refers_to(nodes_.back().node, *node))) return;
+  if (node == nullptr) return;
+  const bool is_known = !nodes_.empty() && refers_to(nodes_.back().node, *node);
+  if (!is_known) latest_results_.clear();
+  if (may_probe) latest_results_.emplace_back(base_of(result).getIntrusivePtr());
+  if (is_known) return;
   const bool takes_any_strides =
       rule.work == Work::kTraffic || rule.work == Work::kTranscendental || rule.work == Work::kProduct;
   nodes_.push_back({op, may_probe, takes_any_strides, WeakNodePtr(node->getptr())});
   open_result_bytes_ = result.numel() > 1 ? bytes_of(result) : 0;
 }
 
-bool BackwardEstimator::probe(const Entry& entry, const plan::Trace& trace, c10::ArrayRef<c10::IValue> results,
+bool BackwardEstimator::probe(const Entry& entry, const plan::Trace& trace, c10::ArrayRef<WeakTensor> results,
                               int64_t least_bytes, c10::Device device, c10::function_ref<bool(int64_t)> has_room) {
   const auto node = entry.may_probe ? entry.node.lock() : nullptr;
   const int64_t workspace_bytes = trace.ops[entry.op].workspace_bytes;
@@ -290,10 +303,11 @@ bool BackwardEstimator::probe(const Entry& entry, const plan::Trace& trace, c10:
   // of it if gradients and saved tensors must be made up too.
   if (!device.is_cpu() && !has_room(results.empty() ? most_bytes : most_bytes / 2)) return false;
   std::vector<at::Tensor> incoming(node->num_inputs());
-  for_each_tensor(results, [&](const at::Tensor& result) {
-    const at::Tensor base = base_of(result);
-    if (result.requires_grad() && node_of(result) == node.get()) incoming[base.output_nr()] = base.tensor_data();
-  });
+  for (const WeakTensor& weak : results) {
+    auto alive = weak.lock();
+    const at::Tensor result = alive ? at::Tensor(std::move(alive)) : at::Tensor();
+    if (result.defined() && node_of(result) == node.get()) incoming[result.output_nr()] = result.tensor_data();
+  }
   auto measured = probe_node(*node, std::move(incoming), device, has_room);
   if (measured && (!bytes || measured->is_whole() || measured->peak_bytes > bytes->peak_bytes)) {
     bytes = std::move(measured);
@@ -301,15 +315,17 @@ bool BackwardEstimator::probe(const Entry& entry, const plan::Trace& trace, c10:
   return bytes && bytes->is_whole();
 }
 
-void BackwardEstimator::probe_latest(const plan::Trace& trace, c10::ArrayRef<c10::IValue> results, int64_t least_bytes,
-                                     c10::Device device, c10::function_ref<bool(int64_t)> has_room) {
-  if (nodes_.empty() || nodes_.back().op + 1 != std::ssize(trace.ops)) return;
+void BackwardEstimator::probe_latest(const plan::Trace& trace, int64_t least_bytes, c10::Device device,
+                                     c10::function_ref<bool(int64_t)> has_room) {
+  if (latest_results_.empty()) return;
+  const auto results = std::exchange(latest_results_, {});
   if (!probe(nodes_.back(), trace, results, least_bytes, device, has_room)) stopped_.push_back(nodes_.back());
 }
 
-void BackwardEstimator::probe_all(const plan::Trace& trace, int64_t least_bytes, c10::Device device,
+bool BackwardEstimator::probe_all(const plan::Trace& trace, int64_t least_bytes, c10::Device device,
                                   c10::function_ref<bool(int64_t)> has_room) {
-  for (const Entry& entry : nodes_) probe(entry, trace, {}, least_bytes, device, has_room);
+  const auto fails = [&](const Entry& entry) { return !probe(entry, trace, {}, least_bytes, device, has_room); };
+  return std::ranges::count_if(nodes_, fails) == 0;
 }
 
 bool BackwardEstimator::probe_stopped(const plan::Trace& trace, c10::Device device,
@@ -337,12 +353,14 @@ BackwardEstimator::Estimate BackwardEstimator::estimate(const plan::Trace& trace
   const int64_t loss_count = std::ranges::count_if(nodes, [&](GraphNode* node) { return run.is_loss(*node); });
   run.prune(nodes, filter);
   plan::OpId current = op_count - 1;
+  std::vector<int64_t> made_bytes(op_count, -1);
   bool is_one_node = false;  // otherwise, a node that follows may be the one that saved the operator's tensors
   for (GraphNode* node : nodes) {
     const auto found = ops.find(node);
     if (found != ops.end()) {
       current = found->second->op;
       bytes[current].waiting = run.live_bytes();
+      made_bytes[current] = run.made_bytes();
     }
     const int64_t workspace_bytes = trace.ops[current].workspace_bytes;
     const auto probed =
@@ -357,7 +375,10 @@ BackwardEstimator::Estimate BackwardEstimator::estimate(const plan::Trace& trace
     int64_t& after = is_one_node ? own.after : own.peak;
     after = std::max(after, handing_on);
   }
-  return {std::move(bytes), run.accumulated_bytes(), run.live_bytes(), loss_count};
+  for (plan::OpId op = 0; op < op_count; ++op) {
+    if (made_bytes[op] >= 0) bytes[op].unmade = std::min(run.made_bytes(), run.live_bytes()) - made_bytes[op];
+  }
+  return {std::move(bytes), run.accumulated_bytes(), loss_count};
 }
 
 }  // namespace slimgrad::detail

@@ -13,6 +13,7 @@
 #include "rules/node_rules.h"
 #include "rules/op_rule.h"
 #include "torch/graph.h"
+#include "torch/view.h"
 
 namespace slimgrad::detail {
 
@@ -25,6 +26,7 @@ class BackwardEstimator {
     int64_t waiting = 0;
     int64_t peak = 0;
     int64_t after = 0;
+    int64_t unmade = 0;  ///< Of the gradients that become a `.grad`, those that don't exist yet.
   };
 
   struct Estimate {
@@ -34,8 +36,6 @@ class BackwardEstimator {
     /// Of the leaves' gradients that are added to a `.grad` as soon as they are made. A second use of those leaves
     /// would make them wait.
     int64_t accumulated_bytes = 0;
-    /// Of those that become a `.grad`.
-    int64_t new_gradient_bytes = 0;
     /// The single numbers that need a gradient and that nothing is computed from.
     int64_t loss_count = 0;
   };
@@ -49,12 +49,12 @@ class BackwardEstimator {
   /// Notes the node, if any, that `op` gave to `result`. It doesn't keep the node alive.
   void add(plan::OpId op, const OpRule& rule, const at::Tensor& result, bool may_probe);
 
-  /// Probes the node that was added last, unless its rule is exact or it surely takes less than `least_bytes`.
-  /// `results` serve as its gradients. See Note [Probing a node].
-  void probe_latest(const plan::Trace& trace, c10::ArrayRef<c10::IValue> results, int64_t least_bytes,
-                    c10::Device device, c10::function_ref<bool(int64_t)> has_room);
-  /// Likewise for every node.
-  void probe_all(const plan::Trace& trace, int64_t least_bytes, c10::Device device,
+  /// Probes the node that was added last, once, unless its rule is exact or it surely takes less than `least_bytes`.
+  /// Its operator's results serve as its gradients. See Note [Probing a node].
+  void probe_latest(const plan::Trace& trace, int64_t least_bytes, c10::Device device,
+                    c10::function_ref<bool(int64_t)> has_room);
+  /// Likewise for every node. Returns whether each probe came to its end.
+  bool probe_all(const plan::Trace& trace, int64_t least_bytes, c10::Device device,
                  c10::function_ref<bool(int64_t)> has_room);
   /// Likewise, once more, for the nodes that `probe_latest` had no room for. Returns whether all had room now.
   bool probe_stopped(const plan::Trace& trace, c10::Device device, c10::function_ref<bool(int64_t)> has_room);
@@ -74,11 +74,12 @@ class BackwardEstimator {
   };
 
   /// Returns false if it has tried to run the node's formula, and that didn't come to its end.
-  bool probe(const Entry& entry, const plan::Trace& trace, c10::ArrayRef<c10::IValue> results, int64_t least_bytes,
+  bool probe(const Entry& entry, const plan::Trace& trace, c10::ArrayRef<WeakTensor> results, int64_t least_bytes,
              c10::Device device, c10::function_ref<bool(int64_t)> has_room);
 
   GraphMark start_;
   std::vector<Entry> nodes_;
+  c10::SmallVector<WeakTensor, 2> latest_results_;  // of the last of those, until it has had its probe
   std::vector<Entry> stopped_;
   std::unordered_map<size_t, std::optional<NodeBytes>> probed_;  // one for all nodes of a kind and of the same sizes
   std::unordered_set<const c10::TensorImpl*> paged_weights_;

@@ -15,7 +15,8 @@ namespace {
 
 // On top of the least budget by the estimates, since they are estimates.
 constexpr double kSpareShare = 1.0 / 16;
-constexpr double kSpareShareAtPlainsPeak = 1.0 / 256;
+constexpr double kSpareShareIfSure = 1.0 / 64;
+constexpr double kSpareShareAtPlainsPeak = 1.0 / 1024;
 constexpr double kGrowthWithTiles = 1;  // a larger budget gets larger tiles, which take up to half of what is added
 constexpr double kMostShareOfMoreResults = 1.0 / 4;  // a model whose result is most of the step is seldom called twice
 
@@ -48,49 +49,38 @@ bool forward_fits(const Tape& tape, const MemoryProfile& memory) {
          (!tape.device().is_cpu() && std::ranges::all_of(tape.trace().ops, could_fit));
 }
 
-// What retaining the graph adds: the saved values that can't be evicted stay to the end, and a node's own (an input and
-// a result) are still there while its gradients are summed.
-int64_t bytes_of_retaining(const Tape& tape) {
-  int64_t bytes = 0;
-  int64_t largest_bytes = 0;
-  for (const plan::Value& value : tape.trace().values) {
-    if (value.saved_by.empty() || value.producer == plan::kNone || value.released == plan::kNever) continue;
-    const bool stays = !tape.trace().ops[value.producer].replayable || value.bytes < tape.goal().min_evicted_bytes;
-    bytes += stays ? value.bytes : 0;
-    largest_bytes = std::max(largest_bytes, value.bytes);
-  }
-  return bytes + 2 * largest_bytes;
-}
-
 int64_t find_needed_bytes(Tape& tape, MemoryProfile& memory, const ScopeOptions& options) {
   const int64_t budget_bytes = tape.goal().budget_bytes;
   // The step is lost anyway, so its probes may go beyond a budget, but not beyond a limit or the device's memory.
   // A node that backward is running holds its own lock.
-  if (!is_in_backward()) {
-    memory.probe_all(tape, options.limit_bytes ? budget_bytes : budget_under_limit(tape.device(), std::nullopt));
-  }
+  const bool is_measured =
+      !is_in_backward() &&
+      memory.probe_all(tape, options.limit_bytes ? budget_bytes : budget_under_limit(tape.device(), std::nullopt));
   const MemoryProfile::Unknowns unknowns = memory.estimate_backward(tape, MemoryProfile::Outlook::kSafe);
   const auto with_spare = [](int64_t bytes, double share) { return bytes + plan::share_of(bytes, share) + 1; };
-  const bool retains_graph = unknowns.more_backwards_bytes.has_value();
-  int64_t least_bytes = with_spare(plan::least_first_budget(tape.trace(), tape.goal()), kSpareShare);
-  least_bytes += std::min(unknowns.more_results_bytes, plan::share_of(least_bytes, kMostShareOfMoreResults)) +
-                 unknowns.waiting_gradient_bytes + (retains_graph ? bytes_of_retaining(tape) : 0);
-  const int64_t plain_bytes =
-      with_spare(plan::peak_without_evictions(tape.trace(), retains_graph), kSpareShareAtPlainsPeak);
-  const int64_t bytes = std::min(least_bytes, plain_bytes) + unknowns.more_backwards_bytes.value_or(0);
-  return parse_bytes(format_bytes(std::max(bytes, with_spare(budget_bytes, kSpareShare))));  // as it is printed
+  const int64_t least_bytes = plan::least_first_budget(tape.trace(), tape.goal());
+  // An accelerator's allocator rounds, and a limit counts more than tensors. A budget that should have worked is a sign
+  // of something else that the forecast doesn't know.
+  const bool is_sure = is_measured && tape.device().is_cpu() && !options.limit_bytes &&
+                       unknowns.more_results_bytes == 0 && least_bytes > budget_bytes && !tape.trace().backwards.repeat;
+  int64_t bytes = with_spare(std::max(least_bytes, budget_bytes), is_sure ? kSpareShareIfSure : kSpareShare);
+  bytes += std::min(unknowns.more_results_bytes, plan::share_of(bytes, kMostShareOfMoreResults)) +
+           unknowns.waiting_gradient_bytes;
+  const int64_t plain_bytes = with_spare(plan::peak_without_evictions(tape.trace()), kSpareShareAtPlainsPeak);
+  return plain_bytes > budget_bytes ? std::min(bytes, plain_bytes) : bytes;
 }
 
 }  // namespace
 
-bool may_fit_budget(Tape& tape, MemoryProfile& memory, bool forward_counts, bool has_trained) {
+bool may_fit_budget(Tape& tape, MemoryProfile& memory, bool forward_counts, bool has_trained, bool may_run_kernels) {
   if (forward_counts && !forward_fits(tape, memory)) return false;
   if (!tape.is_budget_check_due()) return true;
   const auto fits = [&] {
     memory.estimate_backward(tape, has_trained ? MemoryProfile::Outlook::kLeast : MemoryProfile::Outlook::kInputsAlone);
-    return tape.backward_fits();
+    return tape.backward_fits() || (may_run_kernels && tape.catch_up());
   };
-  if (is_in_backward()) return fits();  // a node that is running holds its own lock, so none can be probed
+  // A node that is running holds its own lock, so none can be probed.
+  if (is_in_backward() || !may_run_kernels) return fits();
   const bool has_probed_all = memory.probe_stopped(tape);
   if (const bool is_within = fits(); is_within || has_probed_all) return is_within;
   tape.evict_unsaved();  // or the step might be refused for a guess
@@ -110,7 +100,12 @@ BudgetError budget_error(Tape& tape, MemoryProfile& memory, std::span<const Modu
     tiles_advice = c10::str(" With exact=False, which computes wide tensors in tiles, a budget of about ",
                             format_bytes(*bytes), " would do.");
   }
-  memory.estimate_backward(tape, MemoryProfile::Outlook::kLeast);
+  const int64_t loss_count = memory.estimate_backward(tape, MemoryProfile::Outlook::kLeast).loss_count;
+  const std::string losses_advice = tape.trace().backwards.repeat
+                                        ? c10::str(" Forward ended on ", loss_count,
+                                                   " losses, and each is taken to get its own backward. If they get "
+                                                   "one together, sum them inside the scope.")
+                                        : "";
   const std::string bottleneck =
       describe_bottleneck(tape, modules) + (tape.device().is_cpu() ? "" : " on " + tape.device().str());
 
@@ -127,7 +122,7 @@ BudgetError budget_error(Tape& tape, MemoryProfile& memory, std::span<const Modu
                has_limit ? ", which is what the limit leaves," : "",
                " is too small, so the step would run out of memory. Apart from what can't be recomputed in good time, ",
                bottleneck, ". Raise the ", has_limit ? "limit by " : "budget to ", format_bytes(advised_bytes),
-               ", or lower the batch size.", tiles_advice),
+               ", or lower the batch size.", losses_advice, tiles_advice),
       needed_bytes);
 }
 

@@ -14,7 +14,8 @@ namespace slimgrad::detail {
 ///
 /// False only if the step surely can't fit. Without `forward_counts`, a peak so far that is over the budget is
 /// forgiven: it was a backward's. A scope that `has_trained` is taken to give the weights their gradients again.
-bool may_fit_budget(Tape& tape, MemoryProfile& memory, bool forward_counts, bool has_trained);
+/// With `may_run_kernels`, it may probe nodes and replay operators.
+bool may_fit_budget(Tape& tape, MemoryProfile& memory, bool forward_counts, bool has_trained, bool may_run_kernels);
 
 /// For a step that can't. `modules` has an entry for each operator.
 BudgetError budget_error(Tape& tape, MemoryProfile& memory, std::span<const ModulePath> modules,

@@ -87,7 +87,7 @@ void MemoryProfile::end_programs_turn(int64_t own_bytes) {
   if (!meter_ || precedent_) return;
   const int64_t peak = meter_->take_peak_bytes();
   peak_bytes_ = std::max(peak_bytes_, peak);
-  highest_bytes_ = std::max(highest_bytes_, peak - own_bytes + reserve_bytes_);
+  highest_bytes_ = std::max(highest_bytes_, peak - own_bytes - freed_by_node_bytes_ + reserve_bytes_);
 }
 
 void MemoryProfile::end_tapes_turn() {
@@ -96,6 +96,7 @@ void MemoryProfile::end_tapes_turn() {
 
 void MemoryProfile::close_last_operator(Tape& tape) {
   const int64_t bytes = take_baseline_bytes();
+  freed_by_node_bytes_ = 0;
   if (last_op_ == plan::kNone) return;
   if (in_backward_) {
     entries_[last_op_].backward_bytes = std::max(entries_[last_op_].backward_bytes, bytes);
@@ -116,23 +117,28 @@ void MemoryProfile::after_forward(const Tape& tape, plan::OpId op, const Call* c
   const int64_t untracked_bytes = tape.baseline_bytes() - tape.program_value_bytes();
   entries_.resize(op, {untracked_bytes, entries_.empty() ? -1 : entries_.back().recomputed_bytes});
   entries_.push_back({.untracked_bytes = untracked_bytes, .has_saved = call != nullptr && call->has_saved});
+  if (call != nullptr && !call->has_saved && tape.device().is_cpu()) {  // Python's numbers live only for the call
+    for_each_tensor(call->arguments, [&](const at::Tensor& input) {
+      if (identity_of(input)->is_wrapped_number()) entries_.back().untracked_bytes -= bytes_of(input);
+    });
+  }
   tile_roles_.resize(op);
   tile_roles_.push_back(call != nullptr ? tile_role_of(*call, results) : TileRole::kNone);
   last_op_ = op;
   in_backward_ = false;
 }
 
-void MemoryProfile::probe_latest(Tape& tape, c10::ArrayRef<c10::IValue> results) {
+void MemoryProfile::probe_latest(Tape& tape) {
   const int64_t budget_bytes = tape.goal().budget_bytes;
   if (peak_bytes_ > budget_bytes) return;  // the step will be refused, and probed then
   const int64_t least_bytes = plan::share_of(budget_bytes - tape.baseline_bytes(), kProbedShareOfRoom);
-  estimator_.probe_latest(tape.trace(), results, least_bytes, tape.device(),
-                          [&](int64_t bytes) { return tape.make_room(bytes, /*keeps_history=*/true); });
+  estimator_.probe_latest(tape.trace(), least_bytes, tape.device(),
+                          [&](int64_t bytes) { return tape.make_room(bytes, /*is_for_probe=*/true); });
 }
 
-void MemoryProfile::probe_all(Tape& tape, int64_t most_bytes) {
-  estimator_.probe_all(tape.trace(), plan::share_of(peak_bytes_, kProbedShareOfPeak), tape.device(),
-                       [&](int64_t bytes) { return bytes <= most_bytes - live_bytes(); });
+bool MemoryProfile::probe_all(Tape& tape, int64_t most_bytes) {
+  return estimator_.probe_all(tape.trace(), plan::share_of(peak_bytes_, kProbedShareOfPeak), tape.device(),
+                              [&](int64_t bytes) { return bytes <= most_bytes - live_bytes(); });
 }
 
 bool MemoryProfile::probe_stopped(const Tape& tape) {
@@ -165,6 +171,17 @@ void MemoryProfile::after_backward() {
   if (meter_ && precedent_) peak_bytes_ = std::max(peak_bytes_, meter_->take_peak_bytes());
 }
 
+plan::Backwards MemoryProfile::expected_backwards(const BackwardEstimator::Estimate& estimate, Outlook outlook) const {
+  const bool is_retained = is_in_backward() && backward_keeps_graph();
+  const bool is_one_for_each_loss =
+      is_in_backward() ? is_retained && outlook != Outlook::kStartedLeast : expects_backward_for_each_loss_;
+  if (estimate.loss_count < 2 || !(is_one_for_each_loss || outlook == Outlook::kSafe))
+    return {.last_retains_graph = is_retained};
+  plan::Backwards backwards{.repeat = true, .last_retains_graph = estimate.loss_count > 2};
+  for (const BackwardEstimator::Bytes& bytes : estimate.by_op) backwards.later_bytes.push_back(bytes.unmade);
+  return backwards;
+}
+
 MemoryProfile::Unknowns MemoryProfile::estimate_backward(Tape& tape, Outlook outlook) const {
   const auto op_count = static_cast<plan::OpId>(tape.trace().ops.size());
   Caution caution = outlook == Outlook::kStarted ? Caution::kUsual : Caution::kNone;
@@ -181,10 +198,16 @@ MemoryProfile::Unknowns MemoryProfile::estimate_backward(Tape& tape, Outlook out
   int64_t program_bytes = tape.program_value_bytes();
   const int64_t untracked_bytes = tape.baseline_bytes() - program_bytes;
 
+  tape.set_backwards(expected_backwards(estimate, outlook));
+  const bool may_retain_graph = tape.trace().backwards.retain_graph();
+
   std::vector<int64_t> leaving_bytes(op_count);
   for (const SavedRecord& save : tape.saved_records()) {
     if (!save.is_waiting) continue;
     gradients[save.by].peak += tape.stand_in_bytes(save);
+    if (save.form == SavedRecord::Form::kBits && !may_retain_graph && save.value != plan::kNone) {
+      gradients[save.by].peak -= tape.trace().values[save.value].bytes;  // they are freed once they are unpacked
+    }
     if (!save.backward_overwrites_it) continue;
     // The loss writes its gradient over logits that nobody else holds.
     const plan::Value& logits = tape.trace().values[save.origin];
@@ -198,7 +221,6 @@ MemoryProfile::Unknowns MemoryProfile::estimate_backward(Tape& tape, Outlook out
       gradients[save.by].peak = std::max(gradients[save.by].peak - logits.bytes, gradients[save.by].waiting);
     }
   }
-  const bool may_retain_graph = estimate.loss_count > 1 || (is_in_backward() && backward_keeps_graph());
   for (const plan::Value& value : tape.trace().values) {
     if (may_retain_graph || value.saved_by.empty() || value.released == plan::kNever) continue;
     gradients[std::ranges::min(value.saved_by)].after -= value.bytes;  // the planner counts it for the whole operator
@@ -217,16 +239,16 @@ MemoryProfile::Unknowns MemoryProfile::estimate_backward(Tape& tape, Outlook out
                        untracked + program_bytes + gradients[op].peak + reserve_bytes_});
     program_bytes -= leaving_bytes[op];
   }
-  Unknowns unknowns;
+  Unknowns unknowns{.loss_count = estimate.loss_count};
   if (const int64_t result_bytes = estimator_.open_result_bytes(); result_bytes > 0) {
     unknowns.waiting_gradient_bytes = estimate.accumulated_bytes;
     unknowns.more_results_bytes = kResultsInMoreCalls * result_bytes;
   }
-  if (estimate.loss_count > 1) unknowns.more_backwards_bytes = estimate.new_gradient_bytes;
   return unknowns;
 }
 
 void MemoryProfile::copy_backward(Tape& tape, const plan::Trace& measured) {
+  tape.set_backwards(measured.backwards);
   for (plan::OpId op = 0; op < static_cast<plan::OpId>(tape.trace().ops.size()); ++op) {
     plan::Baseline baseline = measured.ops[op].baseline;
     baseline.forward_bytes = tape.trace().ops[op].baseline.forward_bytes;

@@ -74,9 +74,9 @@ class MemoryProfile {
                      c10::ArrayRef<c10::IValue> results = {}, const GraphMark* probes_from = nullptr);
 
   /// Probes the node of the latest operator, within the budget, if its backward alone may come near that.
-  void probe_latest(Tape& tape, c10::ArrayRef<c10::IValue> results);
-  /// Probes every node that may matter, in up to `most_bytes` of live memory.
-  void probe_all(Tape& tape, int64_t most_bytes);
+  void probe_latest(Tape& tape);
+  /// Probes every node that may matter, in up to `most_bytes` of live memory. Returns whether each came to its end.
+  bool probe_all(Tape& tape, int64_t most_bytes);
   /// Probes the nodes that had no room right after their forward, in what the budget leaves now. Returns whether that
   /// was enough for them all.
   bool probe_stopped(const Tape& tape);
@@ -91,6 +91,10 @@ class MemoryProfile {
     return in_backward_ && op == last_op_ && !is_after_node_;
   }
   void before_backward(const Tape& tape, plan::OpId op);
+
+  /// The tape has freed `bytes` that this node no longer needs. The planner counts them until the next operator.
+  /// Another plan may keep them for a replay, which a step that isn't measured wouldn't notice, so this is for the CPU.
+  void note_freed_by_node(int64_t bytes) { freed_by_node_bytes_ += std::max<int64_t>(bytes, 0); }
 
   /// The node of the operator last seen has run. Operators that saved nothing may follow, unannounced.
   void after_node(Tape& tape);
@@ -112,13 +116,15 @@ class MemoryProfile {
     /// Forward hasn't ended on a loss, so the model may be called again. Its gradients then wait for the other call's.
     int64_t waiting_gradient_bytes = 0;
     int64_t more_results_bytes = 0;  ///< The results of a few such calls, and their gradients.
-    /// Forward has ended on several losses. If each gets a backward, the later ones begin with all the gradients.
-    std::optional<int64_t> more_backwards_bytes;
+    int64_t loss_count = 0;          ///< Of those that forward has ended on.
   };
 
   void leave_out_gradients_of(std::unordered_set<const c10::TensorImpl*> paged_weights) {
     estimator_.leave_out_gradients_of(std::move(paged_weights));
   }
+
+  /// Whether to take it as sure that each of several losses gets a backward of its own.
+  void expect_backward_for_each_loss(bool expects) { expects_backward_for_each_loss_ = expects; }
 
   /// Fills in the backward baselines of the tape's trace, from the graph or from a measured step just like it.
   Unknowns estimate_backward(Tape& tape, Outlook outlook) const;
@@ -141,6 +147,7 @@ class MemoryProfile {
   };
 
   void assume(const Tape& tape, int64_t baseline_bytes);
+  [[nodiscard]] plan::Backwards expected_backwards(const BackwardEstimator::Estimate& estimate, Outlook outlook) const;
 
   std::unique_ptr<Meter> meter_;
   int64_t reserve_bytes_;  // part of every baseline
@@ -148,12 +155,14 @@ class MemoryProfile {
   int64_t assumed_baseline_bytes_ = 0;
   int64_t assumptions_ = 0;
   bool has_assumed_ = false;
+  bool expects_backward_for_each_loss_ = false;
   bool distrusts_precedents_ = false;
   BackwardEstimator estimator_;
   std::vector<TileRole> tile_roles_;  // by operator
   std::vector<Entry> entries_;
   int64_t peak_bytes_ = 0;
   int64_t highest_bytes_ = 0;
+  int64_t freed_by_node_bytes_ = 0;
   plan::OpId last_op_ = plan::kNone;
   bool in_backward_ = false;
   bool is_after_node_ = false;

@@ -5,7 +5,8 @@
 // only guess at them, and a guess either refuses a budget that would do or accepts one that is then exceeded. So where
 // one node may decide that, its formula is run once before backward, and the results are thrown away. Only nodes of
 // PyTorch's own operators are run: they have no side effects, and their hooks are called by the engine and not by them.
-// The best time is right after the operator's forward, since memory then looks as it will in its backward.
+// The best time is just before the next operator. The program has let go of the inputs and still has the results, so
+// memory looks as it will in the node's backward.
 #pragma once
 
 #include <c10/util/FunctionRef.h>

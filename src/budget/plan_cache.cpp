@@ -115,8 +115,13 @@ void PlanCache::add(const std::vector<Signature>& signatures, const plan::Trace&
     cached = *same;
     traces_.erase(same);
   }
-  if (!cached || has_grown(measured, cached->trace)) {
+  const plan::Backwards before = cached ? cached->trace.backwards : plan::Backwards();
+  const bool retains_more =
+      trace.backwards.repeat > before.repeat || trace.backwards.last_retains_graph > before.last_retains_graph;
+  if (!cached || retains_more || has_grown(measured, cached->trace)) {
     plan::Trace merged = trace;
+    merged.backwards = {trace.backwards.repeat || before.repeat,
+                        trace.backwards.last_retains_graph || before.last_retains_graph};
     for (size_t op = 0; op < measured.size(); ++op) {
       for (const auto field : kBaselineFields) {
         merged.ops[op].baseline.*field =

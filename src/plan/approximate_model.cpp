@@ -211,7 +211,7 @@ std::optional<double> ApproximateModel::propagate_flip(ValueId value) {
     changed_ops_.emplace_back(id, before);
 
     for (const ValueId input : op.inputs) {
-      if (trace_->values[input].producer == kNone) continue;
+      if (trace_->values[input].producer == kNone && trace_->values[input].bytes == 0) continue;
       const LiveRange range = range_after_move(input, before, replayed_for);
       if (range == live_ranges_[input]) continue;
       record_range(input, -1);

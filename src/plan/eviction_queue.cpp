@@ -13,7 +13,6 @@ constexpr int64_t kShortestWalk = 8;
 constexpr int32_t kMostReadersInNeighbourhood = 32;
 constexpr int kUnpenalizedEvictions = 1;
 constexpr int kMostDoublings = 30;
-constexpr double kLostHistoryPenalty = 64;
 constexpr double kPlannedDiscount = 1e-6;
 constexpr double kChangedShareBeforeRescoring = 0.25;
 
@@ -79,8 +78,6 @@ double EvictionQueue::score(const Liveness& liveness, ValueId value, OpId cursor
   if (const auto transfer = liveness.transfer_seconds(value); transfer && state.wanted()) {
     seconds = liveness.is_recomputable(value) && !state.stored ? std::min(seconds, *transfer) : *transfer;
   }
-  // Nothing that was computed from such a value can be evicted once it is gone.
-  if (!state.wanted() && !liveness.is_recomputable(value)) seconds *= kLostHistoryPenalty;
   return seconds * penalty * (candidate.planned ? kPlannedDiscount : 1) / (static_cast<double>(state.bytes) * distance);
 }
 

@@ -4,6 +4,11 @@
 #include <utility>
 
 namespace slimgrad::detail::plan {
+namespace {
+
+constexpr double kGrowthBeforeRetry = 1.125;
+
+}  // namespace
 
 Evictor::Evictor(const Trace& trace, Executor& executor, const Goal& goal)
     : liveness_(trace), executor_(&executor), goal_(goal) {
@@ -51,6 +56,12 @@ void Evictor::add_op() {
   fetched_in_pass_.push_back(0);
   forward_seconds_ += op.seconds + kDispatchOverheadSeconds;
   forward_peak_bytes_ = std::max(forward_peak_bytes_, op.baseline.forward_bytes + liveness_.held_bytes());
+  plain_peak_bytes_ = std::max(plain_peak_bytes_, op.baseline.forward_bytes + liveness_.held_bytes() +
+                                                      liveness_.missing_bytes() - liveness_.unsaved_bytes());
+  if (!too_large_.empty() && plain_peak_bytes_ > share_of(plain_peak_at_retry_bytes_, kGrowthBeforeRetry)) {
+    plain_peak_at_retry_bytes_ = plain_peak_bytes_;
+    should_retry_deferred_ = true;
+  }
   if (target_.by_baselines) target_ = {settings().target_bytes};
   forget_discarded();
   evict_cheap_values();
@@ -58,6 +69,7 @@ void Evictor::add_op() {
 
 void Evictor::save(ValueId value, OpId by) {
   liveness_.save(value, by);
+  latest_saver_ = std::max(latest_saver_, by);
   review_changed();
 }
 
@@ -66,7 +78,9 @@ void Evictor::on_program_release(ValueId value) {
   liveness_.on_program_release(value);
   review_released(value);
   review_changed();
-  if (liveness_[value].producer != kNone) evict_cheap_values();
+  if (liveness_[value].producer == kNone) return;
+  evict_cheap_values();
+  pay_for_unsaved();
 }
 
 void Evictor::on_program_acquire(ValueId value) {
@@ -89,7 +103,7 @@ void Evictor::discard(ValueId value) {
   eviction_queue_.remove(liveness_, value);
   liveness_.set_held(value, false);
   liveness_.on_program_release(value);
-  if (liveness_[value].producer != kNone) extend_unsaved_chain(value);
+  extend_unsaved_chain(value);
   review_changed();
 }
 
@@ -119,17 +133,20 @@ void Evictor::review(ValueId value) {
   }
   if (!state.held) return;
   if (!state.needed) return evict(value);
-  if (state.producer == kNone) return;
+  const bool on_demand = settings().evicts_on_demand;
+  if (state.producer == kNone && (state.bytes == 0 || (!on_demand && passed_ == kNever))) return;
   const bool is_intermediate = states_[value].restored && state.saves == 0;
   if (state.in_program) {
     // A replay has duplicated a tensor that the program still has.
     if (is_intermediate && (!state.wanted() || liveness_.eviction_cost(value))) evict(value);
     return;
   }
-  const bool on_demand = settings().evicts_on_demand;
   if (!state.wanted()) {
     if (!should_hold_unsaved(value)) return evict(value);
-    if (!has_evicted_) unsaved_checkpoints_.push_back(value);
+    if (is_anchor(value)) {
+      if (!std::exchange(states_[value].is_in_anchors, true)) anchors_.push_back(value);
+      return eviction_queue_.remove(liveness_, value);
+    }
   } else if (!on_demand && is_intermediate && try_evict(value)) {
     return;  // Holding it for a later replay could raise the peak above plain PyTorch's.
   }
@@ -146,10 +163,12 @@ void Evictor::review_changed() {
 void Evictor::retry_deferred() {
   should_retry_deferred_ = false;
   for (const ValueId value : std::exchange(deferred_, {})) review(value);
+  for (const ValueId value : std::exchange(too_large_, {})) review(value);
   review_changed();
 }
 
 int32_t Evictor::extend_unsaved_chain(ValueId value) {
+  if (liveness_[value].producer == kNone) return 0;
   int32_t longest = 0;
   for (const ValueId input : liveness_.trace().ops[liveness_[value].producer].inputs) {
     if (!liveness_[input].held && liveness_[input].saves == 0)
@@ -167,7 +186,7 @@ bool Evictor::should_hold_unsaved(ValueId value) {
                                 {.id = value,
                                  .chain_length = settings().evicts_on_demand ? extend_unsaved_chain(value) : 0,
                                  .restored = states_[value].restored,
-                                 .step_has_evicted = has_evicted_});
+                                 .pressure_bytes = has_been_short_ ? kUnlimited : forward_peak_bytes_});
 }
 
 bool Evictor::may_evict(ValueId value) const {
@@ -178,22 +197,35 @@ bool Evictor::may_evict(ValueId value) const {
   return !liveness_.trace().values[value].pinned && state.bytes >= settings().min_evicted_bytes;
 }
 
+// See Note [Anchors].
+bool Evictor::is_anchor(ValueId value) const {
+  const Liveness::ValueState& state = liveness_[value];
+  return state.held && state.bytes > 0 && !state.in_program && !state.wanted() && !state.stored &&
+         states_[value].locks == 0 && !liveness_.is_recomputable(value);
+}
+
 // Evicting.
+
+int64_t Evictor::waiting_bytes(OpId op, bool in_later_pass) const {
+  const Trace& trace = liveness_.trace();
+  return trace.ops[op].baseline.waiting_bytes + (in_later_pass ? trace.backwards.later_bytes_at(op) : 0);
+}
 
 int64_t Evictor::live_bytes() const {
   if (!target_.by_baselines) return executor_->live_bytes();
-  return liveness_.trace().ops[cursor_].baseline.waiting_bytes + liveness_.held_bytes();
+  return waiting_bytes(cursor_, pass_ > planned_pass_) + liveness_.held_bytes();
 }
 
-bool Evictor::make_room(int64_t incoming_bytes, bool keeps_history) {
-  keeps_history_ = keeps_history;
+bool Evictor::make_room(int64_t incoming_bytes, bool is_for_probe) {
+  is_for_probe_ = is_for_probe;
   const auto allowance_bytes = target_.bytes == kUnlimited ? policy_->growth_allowance_bytes(liveness_) : std::nullopt;
   if (allowance_bytes) {
     limit_growth(incoming_bytes, *allowance_bytes);
   } else if (!target_.by_baselines) {
     leave_room(incoming_bytes);
   }
-  if (std::exchange(keeps_history_, false)) should_retry_deferred_ = true;
+  is_for_probe_ = false;
+  for (const ValueId value : std::exchange(probed_, {})) review(value);
   const std::optional<int64_t>& budget_bytes = settings().budget_bytes;
   return !budget_bytes || executor_->live_bytes() <= *budget_bytes - incoming_bytes;
 }
@@ -201,7 +233,7 @@ bool Evictor::make_room(int64_t incoming_bytes, bool keeps_history) {
 // Evicts to stay under forward's peak so far, but keeps `allowance_bytes` of evictable values as checkpoints.
 void Evictor::limit_growth(int64_t incoming_bytes, int64_t allowance_bytes) {
   while (eviction_queue_.bytes() > allowance_bytes && live_bytes() + incoming_bytes > forward_peak_bytes_) {
-    if (!evict_one()) break;
+    if (!evict_one(Ceiling::kPlainsPeak)) break;
   }
   executor_->settle(forward_peak_bytes_ - incoming_bytes);
 }
@@ -215,31 +247,26 @@ void Evictor::evict_for(int64_t incoming_bytes) {
   if (target_.bytes == kUnlimited) return;
   const int64_t room_level_bytes = level_bytes() - incoming_bytes;
   if (live_bytes() <= room_level_bytes) return;
-  if (!has_evicted_ && settings().evicts_unsaved_first) evict_unsaved_checkpoints(room_level_bytes);
+  if (!std::exchange(has_been_short_, true)) should_retry_deferred_ = true;
   while (live_bytes() > room_level_bytes) {
-    if (evict_one()) continue;
+    if (evict_one(passed_ == kNever ? Ceiling::kNone : Ceiling::kLevel) || evict_as_last_resort()) continue;
     overshoot_level_bytes_ = std::max(overshoot_level_bytes_, live_bytes());
     return;
   }
 }
 
-// Where plain PyTorch would fit the budget nothing should be recomputed, so the values that it wouldn't hold go first.
-// One that can't be recomputed stays, since all that was computed from it could never be evicted afterwards.
-void Evictor::evict_unsaved_checkpoints(int64_t down_to_bytes) {
-  if (live_bytes() - liveness_.unsaved_bytes() > down_to_bytes) return;
-  while (!unsaved_checkpoints_.empty() && live_bytes() > down_to_bytes) {
-    const ValueId value = unsaved_checkpoints_.front();
-    unsaved_checkpoints_.pop_front();
-    const Liveness::ValueState& state = liveness_[value];
-    if (state.held && !state.wanted() && liveness_.is_recomputable(value) && may_evict(value)) evict(value);
+void Evictor::pay_for_unsaved() {
+  if (forward_peak_bytes_ < settings().pays_for_unsaved_from_bytes) return;
+  while (liveness_.unsaved_bytes() > liveness_.missing_bytes()) {
+    if (!evict_one(Ceiling::kPlainsPeak)) break;
   }
 }
 
-void Evictor::evict_unsaved() {
+void Evictor::evict_unsaved(bool only_unwanted) {
   for (ValueId value = 0; value < liveness_.value_count(); ++value) {
     const Liveness::ValueState& state = liveness_[value];
-    if (!state.held || state.saves > 0 || !may_evict(value)) continue;
-    if (!state.wanted() || liveness_.eviction_cost(value)) evict(value);
+    if (!state.held || state.saves > 0 || !(may_evict(value) || is_anchor(value))) continue;
+    if (!state.wanted() || (!only_unwanted && liveness_.eviction_cost(value))) evict(value);
   }
   review_changed();
 }
@@ -255,35 +282,87 @@ void Evictor::evict_cheap_values() {
   review_changed();
 }
 
-bool Evictor::evict_one() {
+bool Evictor::evict_one(Ceiling ceiling) {
   if (should_retry_deferred_) retry_deferred();
+  if (evict_anchor(/*only_if_useless=*/true)) return true;
   while (true) {
     const ValueId value = eviction_queue_.take(liveness_, cursor_);
     if (value == kNone) return false;
     if (!may_evict(value)) continue;  // A later review queues it again once it may be evicted.
-    const bool is_spared = keeps_history_ && !liveness_[value].wanted() && !liveness_.is_recomputable(value);
-    if (!is_spared && try_evict(value)) return true;
-    deferred_.push_back(value);
+    if (is_anchor(value)) {           // It has become one in the queue.
+      review(value);
+      if (!liveness_[value].held) return true;
+    } else if (is_for_probe_ && liveness_.next_saver(value, latest_saver_) == latest_saver_) {
+      probed_.push_back(value);
+    } else if (try_evict(value, ceiling)) {
+      return true;
+    } else {
+      deferred_.push_back(value);
+    }
   }
 }
 
+bool Evictor::evict_as_last_resort() {
+  if (is_for_probe_) return false;
+  // In backward, no anchor is worth a replay that goes over the level.
+  if (passed_ != kNever && evict_anchor(/*only_if_useless=*/false)) return true;
+  while (!too_large_.empty()) {
+    const ValueId value = too_large_.back();
+    too_large_.pop_back();
+    if (liveness_[value].held && may_evict(value) && !is_anchor(value) && try_evict(value)) return true;
+  }
+  return evict_anchor(/*only_if_useless=*/false);
+}
+
+// It looks at one anchor, and they take turns.
+bool Evictor::evict_anchor(bool only_if_useless) {
+  for (; !anchors_.empty(); anchors_.pop_front()) {
+    const ValueId value = anchors_.front();
+    states_[value].is_in_anchors = is_anchor(value);
+    if (!is_anchor(value)) continue;
+    if (only_if_useless && should_hold_unsaved(value)) {
+      anchors_.push_back(value);
+      anchors_.pop_front();
+      return false;
+    }
+    evict(value);
+    return true;
+  }
+  return false;
+}
+
 // Evicts `value` for a later replay or by offloading it, unless neither is possible at an acceptable cost.
-bool Evictor::try_evict(ValueId value) {
+bool Evictor::try_evict(ValueId value, Ceiling ceiling) {
   const Liveness::ValueState& state = liveness_[value];
   if (state.wanted()) {
     const auto cost = state.stored ? std::nullopt : liveness_.eviction_cost(value);
-    const bool may_replay =
-        cost && can_afford(cost->seconds) && (cost->retained_bytes <= state.bytes || policy_->evicts_on_release(value));
+    const bool is_too_large = cost && !has_room_to_replay(value, cost->footprint_bytes, ceiling);
+    if (is_too_large) too_large_.push_back(value);
+    const bool may_replay = cost && !is_too_large && can_afford(cost->seconds) &&
+                            (cost->retained_bytes < state.bytes || policy_->evicts_on_release(value) ||
+                             (cost->anchor != kNone && liveness_.anchors_more_than_itself(cost->anchor)));
     const auto transfer = liveness_.transfer_seconds(value);
     // A value that can't be recomputed is copied out only once, which doesn't count as thrashing however slow it is.
     const bool is_last_resort = !cost && !state.stored;
     const bool prefers_transfer = transfer && (!may_replay || policy_->prefers_offload(value, states_[value].restored,
                                                                                        *transfer < cost->seconds));
     if (!(prefers_transfer && try_transfer(value, is_last_resort ? 0 : *transfer)) && !may_replay) return false;
-    has_evicted_ = true;
   }
   evict(value);
   return true;
+}
+
+bool Evictor::has_room_to_replay(ValueId value, int64_t footprint_bytes, Ceiling ceiling) const {
+  if (ceiling == Ceiling::kNone) return true;
+  // The step may end here, and the replay would then run beside a gradient of about the value's size.
+  if (ceiling == Ceiling::kPlainsPeak) return footprint_bytes + liveness_[value].bytes <= plain_peak_bytes_;
+  OpId due = liveness_.next_saver(value, cursor_);
+  const bool is_passed = due == kNone && liveness_[value].saves > 0;
+  if (is_passed &&
+      (pass_ > planned_pass_ ? !liveness_.trace().backwards.last_retains_graph : !liveness_.trace().backwards.repeat))
+    return true;
+  if (is_passed) due = liveness_.next_saver(value, liveness_.op_count() - 1);
+  return due == kNone || waiting_bytes(due, is_passed || pass_ > planned_pass_) + footprint_bytes <= level_bytes();
 }
 
 bool Evictor::can_afford(double seconds) const {
@@ -312,8 +391,9 @@ void Evictor::evict(ValueId value) {
 }
 
 bool Evictor::is_thrashing() const {
-  return settings().limits_replays && replayed_seconds_ + liveness_.pending_seconds() >
-                                          (target_.is_stated ? kAcceptedReplays : kChosenReplays) * forward_seconds_;
+  // What a retained graph has passed may be pending again, for the next backward.
+  const double most_replays = (target_.is_stated ? kAcceptedReplays : kChosenReplays) + (retains_graph_ ? 1 : 0);
+  return settings().limits_replays && replayed_seconds_ + liveness_.pending_seconds() > most_replays * forward_seconds_;
 }
 
 }  // namespace slimgrad::detail::plan

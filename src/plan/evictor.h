@@ -25,6 +25,12 @@ struct MemoryTarget {
   bool is_stated = false;
 };
 
+// Note [Anchors]
+// An anchor is a released value that can't be recomputed and that nothing wants yet: the result of an operator that
+// can't be replayed, or the copy of an input. Plain PyTorch would free it. But once it is gone, the values that were
+// computed from it can never be evicted, so it is evicted only if it anchors no more than its own size, or if nothing
+// else is left.
+
 /// Its calls mean the same as Scheduler's, except that values and operators are in the trace already. A Policy makes
 /// the choices that depend on the goal. A forecast is a copy of the evictor that continues with another executor.
 /// Evicting is in evictor.cpp, and fetching and replaying are in evictor_backward.cpp.
@@ -44,8 +50,11 @@ class Evictor {
   [[nodiscard]] bool is_relied_on(ValueId value) const;
   void discard(ValueId value);
   void forget_discarded();
-  bool make_room(int64_t incoming_bytes, bool keeps_history = false);
-  void evict_unsaved();
+  bool make_room(int64_t incoming_bytes, bool is_for_probe = false);
+  void evict_unsaved(bool only_unwanted = false);
+
+  /// Before backward, brings back what `plan` would have held. See Note [Catching up].
+  void catch_up(const Plan& plan);
 
   void begin_backward(MemoryTarget target);
   /// Starts a new count of replays. `fetch` calls it when it sees that another backward has begun.
@@ -57,7 +66,8 @@ class Evictor {
   [[nodiscard]] const Liveness& liveness() const { return liveness_; }
   [[nodiscard]] const Goal& goal() const { return goal_; }
   [[nodiscard]] const Policy::Settings& settings() const { return policy_->settings(); }
-  [[nodiscard]] bool has_evicted() const { return has_evicted_; }
+  /// Whether a backward has passed an operator whose saved values live on: its graph is retained, or wasn't reached.
+  [[nodiscard]] bool has_passed_saves() const { return retains_graph_ || has_skipped_saves_; }
   [[nodiscard]] bool has_fetched(OpId op) const { return fetched_in_pass_[op] > 0; }
   /// Forward's peak so far, computed from the baselines.
   [[nodiscard]] int64_t forward_peak_bytes() const { return forward_peak_bytes_; }
@@ -71,6 +81,7 @@ class Evictor {
     int32_t locks = 0;          ///< A locked value is in use by a backward node or a replay, and can't be evicted.
     int32_t unsaved_chain = 0;  ///< See UnsavedValue::chain_length.
     bool restored = false;      ///< The held tensor came from a replay or from the offload store.
+    bool is_in_anchors = false;
   };
 
   // Reviewing a value: deciding whether it is freed, held or queued for eviction.
@@ -81,17 +92,28 @@ class Evictor {
   int32_t extend_unsaved_chain(ValueId value);
   [[nodiscard]] bool should_hold_unsaved(ValueId value);
   [[nodiscard]] bool may_evict(ValueId value) const;
+  [[nodiscard]] bool is_anchor(ValueId value) const;
 
   // Evicting.
+  /// Under what a value's replay must stay for the value to be evicted.
+  enum class Ceiling {
+    kNone,
+    kPlainsPeak,  ///< For evictions that memory isn't short enough to call for.
+    kLevel,       ///< By backward's baselines, so not in forward.
+  };
   [[nodiscard]] int64_t live_bytes() const;
   [[nodiscard]] int64_t level_bytes() const { return std::max(target_.bytes, overshoot_level_bytes_); }
   void limit_growth(int64_t incoming_bytes, int64_t allowance_bytes);
   void leave_room(int64_t incoming_bytes);
   void evict_for(int64_t incoming_bytes);
-  void evict_unsaved_checkpoints(int64_t down_to_bytes);
+  void pay_for_unsaved();
   void evict_cheap_values();
-  bool evict_one();
-  bool try_evict(ValueId value);
+  bool evict_one(Ceiling ceiling);
+  bool evict_as_last_resort();
+  bool evict_anchor(bool only_if_useless);
+  bool try_evict(ValueId value, Ceiling ceiling = Ceiling::kNone);
+  [[nodiscard]] bool has_room_to_replay(ValueId value, int64_t footprint_bytes, Ceiling ceiling) const;
+  [[nodiscard]] int64_t waiting_bytes(OpId op, bool in_later_pass) const;
   [[nodiscard]] bool can_afford(double seconds) const;
   bool try_transfer(ValueId value, double seconds);
   void evict(ValueId value);
@@ -103,6 +125,8 @@ class Evictor {
   void evict_passed_checkpoints(OpId op);
   void load(ValueId value);
   void recompute(ValueId value);
+  void try_recompute(ValueId value, bool may_give_up);
+  ValueId later_input_in_the_way(size_t position);
   [[nodiscard]] bool may_consume(const Op& op) const;
   void replay(OpId id);
   [[nodiscard]] int64_t backward_room(OpId by) const;
@@ -129,20 +153,25 @@ class Evictor {
   std::vector<ValueState> states_;
   EvictionQueue eviction_queue_;
   CheapRecomputeQueue cheap_queue_;
-  std::deque<ValueId> unsaved_checkpoints_;  ///< Oldest first. Filled only until `has_evicted_`.
-  std::vector<ValueId> deferred_;            ///< Taken from `eviction_queue_`, but too costly to evict at the time.
+  std::deque<ValueId> anchors_;     ///< Some may have ceased to be one.
+  std::vector<ValueId> deferred_;   ///< Taken from `eviction_queue_`, but too costly to evict at the time.
+  std::vector<ValueId> too_large_;  ///< Likewise, but their replays had no room.
+  int64_t plain_peak_at_retry_bytes_ = 0;
   bool should_retry_deferred_ = false;
-  bool keeps_history_ = false;      ///< During a call of `make_room` that says so.
+  bool is_for_probe_ = false;       ///< During a call of `make_room` that says so.
+  std::vector<ValueId> probed_;     ///< Taken from `eviction_queue_` in that call, and spared.
   std::vector<ValueId> discarded_;  ///< Since the last operator.
 
   MemoryTarget target_;
   /// The highest level at which nothing was left to evict. Evicting to stay below it can't lower the peak any more.
   int64_t overshoot_level_bytes_ = 0;
   int64_t forward_peak_bytes_ = 0;
+  int64_t plain_peak_bytes_ = 0;  ///< The same if nothing had been evicted.
   double forward_seconds_ = 0;
-  bool has_evicted_ = false;  ///< Whether a value that backward needs has been evicted.
+  bool has_been_short_ = false;  ///< Of memory.
   int64_t reviews_ = 0;
 
+  OpId latest_saver_ = kNone;
   OpId cursor_ = 0;               ///< The operator that forward or backward has reached.
   OpId passed_ = kNever;          ///< Backward is done with the operators from this one on.
   OpId swept_ = 0;                ///< `evict_passed_checkpoints` has handled the operators from this one on.
@@ -153,7 +182,9 @@ class Evictor {
 
   // A pass is one call of backward. They are numbered from 1.
   int32_t pass_ = 0;
+  int32_t planned_pass_ = 0;    ///< The first since `begin_backward`.
   bool retains_graph_ = false;  ///< Whether a node has run and kept what it saved.
+  bool has_skipped_saves_ = false;
   OpId ops_when_pass_began_ = 0;
   std::vector<int32_t> fetched_in_pass_;  ///< By operator: the last pass in which it fetched, or 0.
   double replayed_seconds_ = 0;           ///< In this pass, including the transfers that it has decided on.

@@ -7,6 +7,7 @@ namespace slimgrad::detail::plan {
 
 void Evictor::begin_backward(MemoryTarget target) {
   target_ = target;
+  planned_pass_ = pass_ + 1;
   cursor_ = std::max(liveness_.op_count() - 1, 0);
   if (pass_ == 0) should_retry_deferred_ = true;
   forget_discarded();
@@ -51,11 +52,46 @@ void Evictor::on_autograd_release(ValueId value, OpId by) {
   if (passed_ != kNever && !liveness_.has_saves()) evict_passed_checkpoints(0);
 }
 
+// Note [Catching up]
+// A first forward evicts greedily, without knowing what backward will hold. It may evict a value whose replay has no
+// room by the time that it is wanted, where a plan would have kept it. Such a budget needn't be refused: before
+// backward holds many gradients, it evicts what the plan evicts and recomputes what the plan holds. That takes about
+// one forward.
+void Evictor::catch_up(const Plan& plan) {
+  target_.is_stated = true;
+  retry_deferred();
+  const auto count = std::min(static_cast<ValueId>(plan.treatments.size()), liveness_.value_count());
+  const auto is_planned = [&](ValueId value) { return plan.treatments[value] == Treatment::kHold; };
+  std::vector<ValueId> locked;
+  const auto unlock_all = [&] {
+    for (const ValueId value : locked) unlock(value);
+    review_changed();
+  };
+  try {
+    for (ValueId value = 0; value < count; ++value) {
+      const Liveness::ValueState& state = liveness_[value];
+      if (!is_planned(value) || !state.needed || state.in_program || state.stored) continue;
+      if (!state.held && !liveness_.eviction_cost(value)) continue;
+      lock(locked.emplace_back(value));
+      if (!state.held) recompute(value);
+    }
+  } catch (...) {
+    unlock_all();
+    throw;
+  }
+  for (ValueId value = 0; value < count; ++value) {
+    if (!is_planned(value) && liveness_[value].held && (may_evict(value) || is_anchor(value))) try_evict(value);
+  }
+  unlock_all();
+  should_retry_deferred_ = true;
+}
+
 // Frees the unsaved checkpoints that only the operators from `op` on read, now that backward has passed them.
 void Evictor::evict_passed_checkpoints(OpId op) {
   passed_ = op;
   if (op > swept_ || fetcher_ == kNone) swept_ = liveness_.op_count();
   for (; swept_ > op; --swept_) {
+    if (swept_ - 1 > op && liveness_.has_saved(swept_ - 1)) has_skipped_saves_ = true;
     for (const ValueId input : liveness_.trace().ops[swept_ - 1].inputs) {
       if (!liveness_[input].wanted()) review(input);
     }
@@ -140,6 +176,14 @@ void Evictor::load(ValueId value) {
 // then reviewed: if backward will want it later, it is held until memory is short. A long chain thereby gets
 // checkpoints of its own, much as in Griewank's recursive schedules.
 void Evictor::recompute(ValueId value) {
+  constexpr int kMostRestarts = 3;
+  // Only a wanted value's ancestors are sure to stay recomputable between two tries.
+  int restarts = liveness_[value].wanted() && target_.is_stated ? kMostRestarts : 0;
+  while (!liveness_[value].held) try_recompute(value, /*may_give_up=*/restarts-- > 0);
+}
+
+// It may give up half way, if a replay has no room beside the inputs of later ones that can be recomputed after it.
+void Evictor::try_recompute(ValueId value, bool may_give_up) {
   const std::vector<Op>& ops = liveness_.trace().ops;
   batch_.clear();
   liveness_.walk_ancestors(value, [&](OpId op) {
@@ -155,9 +199,11 @@ void Evictor::recompute(ValueId value) {
     review_changed();
   };
   size_t done = 0;
+  ValueId in_the_way = kNone;
   try {
     for (; done < batch_.size(); ++done) {
       for (const ValueId input : ops[batch_[done]].inputs) load(input);
+      if (may_give_up && (in_the_way = later_input_in_the_way(done)) != kNone) break;
       replay(batch_[done]);
       unlock_inputs(batch_[done]);
     }
@@ -165,6 +211,27 @@ void Evictor::recompute(ValueId value) {
     for (; done < batch_.size(); ++done) unlock_inputs(batch_[done]);
     throw;
   }
+  for (; done < batch_.size(); ++done) unlock_inputs(batch_[done]);
+  if (in_the_way != kNone && liveness_[in_the_way].held && may_evict(in_the_way)) try_evict(in_the_way);
+  review_changed();
+}
+
+ValueId Evictor::later_input_in_the_way(size_t position) {
+  const Trace& trace = liveness_.trace();
+  const OpId op = batch_[position];
+  const int64_t bytes = replay_bytes(trace, op, may_consume(trace.ops[op]));
+  evict_for(bytes);
+  if (live_bytes() + bytes <= level_bytes()) return kNone;
+  for (const OpId later : std::span(batch_).subspan(position + 1)) {
+    for (const ValueId input : trace.ops[later].inputs) {
+      const Liveness::ValueState& state = liveness_[input];
+      const bool is_ours = state.held && !state.in_program && std::ranges::find(fetched_, input) == fetched_.end();
+      if (is_ours && state.producer > op && state.bytes >= settings().min_evicted_bytes &&
+          liveness_.is_recomputable(input))
+        return input;
+    }
+  }
+  return kNone;
 }
 
 // Whether the replay of an in-place operator may overwrite its input instead of a copy. The input must have no other
@@ -179,7 +246,6 @@ bool Evictor::may_consume(const Op& op) const {
 
 void Evictor::replay(OpId id) {
   const Op& op = liveness_.trace().ops[id];
-  for (const ValueId output : op.outputs) lock(output);
   const bool in_place = may_consume(op);
   const auto finish = [&] {
     if (in_place) {
@@ -193,7 +259,8 @@ void Evictor::replay(OpId id) {
   };
 
   if (in_place) liveness_.set_being_overwritten(op.overwrites, true);
-  leave_room(replay_bytes(liveness_.trace(), id, in_place));
+  leave_room(replay_bytes(liveness_.trace(), id, in_place));  // this may evict an output, which is made anew anyway
+  for (const ValueId output : op.outputs) lock(output);
   try {
     executor_->replay(id, in_place);
   } catch (...) {

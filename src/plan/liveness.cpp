@@ -108,21 +108,55 @@ std::optional<double> Liveness::transfer_seconds(ValueId value) const {
 std::optional<Liveness::EvictionCost> Liveness::eviction_cost(ValueId value) const {
   if (values_[value].stored) return EvictionCost{};
   if (!is_recomputable(value)) return std::nullopt;
-  EvictionCost cost;
+  const auto footprint_of = [&](OpId op) {
+    int64_t bytes = replay_bytes(*trace_, op, trace_->ops[op].overwrites != kNone);
+    for (const ValueId input : trace_->ops[op].inputs) bytes += values_[input].in_program ? 0 : values_[input].bytes;
+    return bytes;
+  };
+  EvictionCost cost{.footprint_bytes = footprint_of(values_[value].producer)};
   bool possible = true;
   walk_ancestors(value, [&](OpId op) {
     // A pending replay is already paid for, and was found possible when it became pending.
     if (!possible || is_pending_replay(op)) return false;
     cost.seconds += replay_seconds(op);
+    cost.footprint_bytes = std::max(cost.footprint_bytes, footprint_of(op));
     for (const ValueId input : trace_->ops[op].inputs) {
       const ValueState& state = values_[input];
       if (state.stored || is_recomputable(input)) continue;
       if (!state.held) possible = false;
-      if (!state.wanted() && !state.in_program) cost.retained_bytes += state.bytes;
+      if (state.wanted() || state.in_program) continue;
+      cost.retained_bytes += state.bytes;
+      if (cost.anchor == kNone || state.bytes > values_[cost.anchor].bytes) cost.anchor = input;
     }
     return possible;
   });
   return possible ? std::optional(cost) : std::nullopt;
+}
+
+bool Liveness::anchors_more_than_itself(ValueId value) const {
+  // A history that is longer than this is taken to be worth its anchor.
+  constexpr int kMostReads = 128;
+  int reads = 0;
+  int64_t bytes = 0;
+  const auto is_decided = [&] { return reads > kMostReads || bytes > values_[value].bytes; };
+  const auto reach_readers = [&](ValueId read) {
+    for (int32_t at = values_[read].last_read; at != kNone && ++reads <= kMostReads; at = reads_[at].previous) {
+      if (ops_[reads_[at].op].recomputable && ops_[reads_[at].op].needed_outputs > 0) reach(reads_[at].op);
+    }
+  };
+  start_walk();
+  reach_readers(value);
+  finish_walk([&](OpId op) {
+    if (is_decided()) return;
+    for (const ValueId output : trace_->ops[op].outputs) {
+      if (values_[output].held || values_[output].in_program) {
+        bytes += values_[output].bytes;
+      } else {
+        reach_readers(output);
+      }
+    }
+  });
+  return is_decided();
 }
 
 OpId Liveness::next_saver(ValueId value, OpId cursor) const {

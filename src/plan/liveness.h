@@ -98,11 +98,17 @@ class Liveness {
   [[nodiscard]] std::optional<double> transfer_seconds(ValueId value) const;
 
   struct EvictionCost {
-    double seconds = 0;          ///< Of the replays that become pending.
-    int64_t retained_bytes = 0;  ///< Of the released values that those replays read, and that can't be recomputed.
+    double seconds = 0;           ///< Of the replays that become pending.
+    int64_t retained_bytes = 0;   ///< Of the released values that those replays read, and that can't be recomputed.
+    ValueId anchor = kNone;       ///< The largest of those.
+    int64_t footprint_bytes = 0;  ///< The most that one of those replays has in memory, with its released inputs.
   };
   /// The cost of evicting a wanted `value`, or nothing if that would break the invariant.
   [[nodiscard]] std::optional<EvictionCost> eviction_cost(ValueId value) const;
+
+  /// Whether holding `value`, which can't be recomputed, keeps more than its own size recomputable. Otherwise the
+  /// values that were computed from it are better checkpoints.
+  [[nodiscard]] bool anchors_more_than_itself(ValueId value) const;
 
   /// Calls `visit(op)` once for the producer of `value` and, where it returns true, for the producers of the inputs
   /// that are neither held nor stored, and so on. `visit` must not start another walk.

@@ -15,7 +15,8 @@ namespace slimgrad::detail::plan {
 namespace {
 
 // How finely budgets are searched, as a share of the budget.
-constexpr double kBudgetPrecisionShare = 1.0 / 64;
+constexpr double kBudgetPrecisionShare = 1.0 / 256;
+constexpr double kLongestStrideShare = 1.0 / 64;
 
 Goal with_budget(Goal goal, int64_t bytes) {
   goal.kind = Goal::Kind::kBudget;
@@ -59,42 +60,55 @@ class Planner {
   }
 
   int64_t least_first_budget() {
-    // Greedy choices can fail at one budget and succeed at a smaller one, and no real step matches its forecast to the
-    // byte. So the answer is the middle of a run of budgets that all fit.
-    constexpr int kRun = 5;
-    const Plan ample = greedy_plan(with_budget(goal_, kUnlimited));
-    int64_t last = std::min(least_greedy_plan(0, ample).target_bytes, ample.peak_bytes);
-    const int64_t stride = share_of(last, kBudgetPrecisionShare) + 1;
-    for (int run = 1; run < kRun;) {
-      last += stride;
-      run = last >= ample.peak_bytes || try_greedy(last) ? run + 1 : 0;
+    // Greedy choices can fail at one budget and succeed at a smaller one. So the answer is the start of a run of
+    // budgets that all fit.
+    constexpr int kRun = 4;
+    const Plan least = least_plan();
+    const int64_t plain_bytes = peak_without_evictions(*trace_);
+    const auto fits = [&](int64_t bytes) {
+      if (bytes >= plain_bytes || try_greedy(bytes)) return true;
+      return !trace_->has_sharded_sources &&
+             simulator_.attempt_catching_up(with_budget(goal_, bytes), least).fits(bytes);
+    };
+    int64_t first = std::min(least.peak_bytes, plain_bytes);
+    int64_t stride = share_of(first, kBudgetPrecisionShare) + 1;
+    for (int64_t next = first, run = 0; run < kRun; next += stride) {
+      if (fits(next)) {
+        if (run++ == 0) first = next;
+      } else {
+        run = 0;
+        stride = std::min(2 * stride, share_of(next, kLongestStrideShare) + 1);
+      }
     }
-    return last - kRun / 2 * stride;
+    return std::min(first, plain_bytes);
   }
 
  private:
   Plan choose() {
     if (goal_.evict_everything || trace_->ops.empty()) return greedy_plan(goal_);
     if (goal_.kind == Goal::Kind::kFree) return no_budget_plan();
-    if (goal_.kind == Goal::Kind::kLeast) return least_plan(0);
+    if (goal_.kind == Goal::Kind::kLeast) return least_plan();
     if (goal_.evicts_cheap_values) {  // The search would hold them, since that is faster.
       Plan roomy = greedy_plan(with_budget(goal_, kUnlimited));
       if (roomy.peak_bytes <= goal_.budget_bytes) return greedy_plan(goal_);
     }
     std::optional<Plan> best = try_greedy(goal_.budget_bytes);
-    if (best && best->replay_seconds == 0) {  // then checkpoints would only raise the peak above plain PyTorch's
+    if (peak_without_evictions(*trace_) <=
+        goal_.budget_bytes) {  // then checkpoints would only raise the peak above plain PyTorch's
       std::vector<Treatment> as_plain(trace_->values.size(), Treatment::kHold);
       for (size_t id = 0; id < as_plain.size(); ++id) {
         const Value& value = trace_->values[id];
-        if (value.saved_by.empty() && value.producer != kNone) as_plain[id] = Treatment::kEvict;
+        if (value.saved_by.empty() && value.bytes > 0) as_plain[id] = Treatment::kEvict;
       }
       if (consider(best, std::move(as_plain), goal_.budget_bytes)) return std::move(*best);
     }
     refine(best, goal_.budget_bytes);
     if (best) return std::move(*best);
 
-    // No plan fits. The one with the least memory needs a new forecast, since a real step still evicts for its budget.
-    const Plan least = least_plan(goal_.budget_bytes);
+    // No plan was found for this budget. The one with the least memory needs a new forecast, since a real step still
+    // evicts for its budget.
+    Plan least = least_plan();
+    least.greedy = false;  // its evictions were greedy at another level
     Plan followed = with_forecast(least, simulator_.run(goal_, std::make_shared<Plan>(least)));
     Plan greedy = greedy_plan(goal_);
     const auto rank = [](const Plan& plan) { return std::pair(plan.peak_bytes, plan.replay_seconds); };
@@ -111,8 +125,7 @@ class Planner {
     }
     // The search leaves open how a value is evicted. The plan states the way that the simulated step took.
     for (size_t value = 0; value < plan.treatments.size(); ++value) {
-      const Treatment taken = forecast.treatments[value];
-      if (plan.treatments[value] == Treatment::kEvict && taken != Treatment::kHold) plan.treatments[value] = taken;
+      if (plan.treatments[value] == Treatment::kEvict) plan.treatments[value] = forecast.treatments[value];
     }
     return plan;
   }
@@ -188,9 +201,10 @@ class Planner {
     }
   }
 
-  /// Finds the least budget that greedy evictions meet, by bisection between `too_few_bytes` and the peak of `best`.
-  Plan least_greedy_plan(int64_t too_few_bytes, Plan best) {
-    too_few_bytes = std::max(too_few_bytes, trace_->optimizer_bytes - 1);
+  /// Finds the least budget that greedy evictions meet, by bisection between the highest baseline and the peak of
+  /// `best`.
+  Plan least_greedy_plan(Plan best) {
+    int64_t too_few_bytes = std::max<int64_t>(trace_->optimizer_bytes - 1, 0);
     for (const Op& op : trace_->ops) {
       too_few_bytes = std::max({too_few_bytes, op.baseline.forward_bytes - 1, op.baseline.backward_bytes - 1});
     }
@@ -206,10 +220,10 @@ class Planner {
     return best;
   }
 
-  Plan least_plan(int64_t too_few_bytes) {
+  Plan least_plan() {
     Goal least = goal_;
     least.kind = Goal::Kind::kLeast;
-    std::optional<Plan> best = least_greedy_plan(too_few_bytes, greedy_plan(least));
+    std::optional<Plan> best = least_greedy_plan(greedy_plan(least));
     refine(best, best->peak_bytes);
     return std::move(*best);
   }
@@ -264,25 +278,31 @@ Plan make_plan(const Trace& trace, const Goal& goal) {
   return best;
 }
 
-int64_t peak_without_evictions(const Trace& trace, bool retains_graph) {
+int64_t peak_without_evictions(const Trace& trace) {
   // What joins the held bytes at each operator: in forward once it is released, and in backward from its first saver
   // on.
   std::vector<int64_t> forward_bytes(trace.ops.size() + 1);
   std::vector<int64_t> backward_bytes(trace.ops.size());
+  int64_t saved_bytes = 0;
   for (const Value& value : trace.values) {
     if (value.saved_by.empty() || value.released == kNever) continue;
     forward_bytes[value.released] += value.bytes;
-    backward_bytes[retains_graph ? 0 : std::ranges::min(value.saved_by)] += value.bytes;
+    backward_bytes[std::ranges::min(value.saved_by)] += value.bytes;
+    saved_bytes += value.bytes;
   }
+  const Backwards& backwards = trace.backwards;
   int64_t peak_bytes = 0;
   int64_t held_in_forward = 0;
   int64_t held_in_backward = 0;
-  for (size_t op = 0; op < trace.ops.size(); ++op) {
+  for (OpId op = 0; op < std::ssize(trace.ops); ++op) {
     const Baseline& baseline = trace.ops[op].baseline;
     held_in_forward += forward_bytes[op];
     held_in_backward += backward_bytes[op];
+    const int64_t in_last_backward =
+        backwards.later_bytes_at(op) + (backwards.last_retains_graph ? saved_bytes : held_in_backward);
     peak_bytes = std::max({peak_bytes, baseline.forward_bytes + held_in_forward,
-                           std::max(baseline.waiting_bytes, baseline.backward_bytes) + held_in_backward});
+                           std::max(baseline.waiting_bytes, baseline.backward_bytes) +
+                               std::max(in_last_backward, backwards.repeat ? saved_bytes : 0)});
   }
   return peak_bytes;
 }

@@ -36,7 +36,7 @@ struct Plan {
 Plan make_plan(const Trace& trace, const Goal& goal);
 
 /// The peak of a step that holds each saved value until its last backward, and nothing else: at most plain PyTorch's.
-int64_t peak_without_evictions(const Trace& trace, bool retains_graph);
+int64_t peak_without_evictions(const Trace& trace);
 
 /// About the least budget that a step like `trace` meets without thrashing when it has no plan, and so no variants.
 int64_t least_first_budget(const Trace& trace, const Goal& goal);

@@ -9,7 +9,6 @@ namespace {
 // what a residual stream looks like.
 constexpr int32_t kLongestUnsavedChain = 16;
 constexpr int32_t kLongestUnsavedChainAtFork = 4;
-constexpr double kUnsavedShareOfSavedBytes = 0.125;
 
 }  // namespace
 
@@ -33,11 +32,9 @@ PolicyPtr make_policy(const Goal& goal, std::shared_ptr<const Plan> plan, bool e
 
 bool is_useful_checkpoint(const Liveness& liveness, const UnsavedValue& value) {
   const Liveness::ValueState& state = liveness[value.id];
-  const int32_t longest_chain = state.readers > 1 ? kLongestUnsavedChainAtFork : kLongestUnsavedChain;
-  if (liveness.is_recomputable(value.id) && value.chain_length < longest_chain) return false;
-  // A step that hasn't run short of memory yet may never do so, and shouldn't take much more than plain PyTorch.
-  return value.step_has_evicted ||
-         liveness.unsaved_bytes() - state.bytes <= share_of(liveness.saved_bytes(), kUnsavedShareOfSavedBytes);
+  if (state.producer == kNone) return true;  // later operators may read the same copy
+  if (!liveness.is_recomputable(value.id)) return liveness.anchors_more_than_itself(value.id);
+  return value.chain_length >= (state.readers > 1 ? kLongestUnsavedChainAtFork : kLongestUnsavedChain);
 }
 
 }  // namespace slimgrad::detail::plan

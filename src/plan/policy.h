@@ -16,8 +16,9 @@ struct UnsavedValue {
   ValueId id = kNone;
   /// The length of the longest chain of evicted, unsaved values that would end in this value if it were evicted.
   int32_t chain_length = 0;
-  bool restored = false;          ///< It came from a replay or from the offload store, not from forward.
-  bool step_has_evicted = false;  ///< The step has already had to evict something that backward needs.
+  bool restored = false;  ///< It came from a replay or from the offload store, not from forward.
+  /// How full memory has been: forward's peak so far, or kUnlimited once memory has been short.
+  int64_t pressure_bytes = 0;
 };
 
 /// A policy is immutable, so a copy of the evictor shares it. Its answers are preferences: the evictor refuses any
@@ -33,8 +34,9 @@ class Policy {
     /// Whether values are evicted when memory is short. That takes checkpoints, so the executor then holds every new
     /// value. Otherwise it holds only saved ones, and a replay's intermediate results are freed at once.
     bool evicts_on_demand = true;
-    /// Whether unsaved checkpoints go first, as long as that alone makes enough room.
-    bool evicts_unsaved_first = true;
+    /// Once forward's peak has reached this, holding unsaved values is paid for by evicting as many bytes of saved
+    /// ones, so that the step holds no more than plain PyTorch.
+    int64_t pays_for_unsaved_from_bytes = kUnlimited;
     /// The share of forward's time that may go to replays of the values that `evicts_if_cheap` selects.
     double cheap_replay_share = 0;
     /// Smaller saved values are never evicted.

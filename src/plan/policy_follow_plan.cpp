@@ -55,7 +55,7 @@ class FollowPlanPolicy final : public Policy {
 
 PolicyPtr follow_plan_policy(PolicyPtr base, std::shared_ptr<const Plan> plan, bool exact) {
   Policy::Settings settings = base->settings();
-  settings.evicts_unsaved_first = !exact;  // An exact plan holds an unsaved value only if a replay will read it.
+  if (exact) settings.pays_for_unsaved_from_bytes = kUnlimited;  // it holds one only if a replay will read it
   return std::make_shared<FollowPlanPolicy>(settings, std::move(base), std::move(plan), exact);
 }
 

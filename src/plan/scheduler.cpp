@@ -21,7 +21,7 @@ constexpr double kAmplePressure = 0.0625;
 }  // namespace
 
 struct Scheduler::State {
-  State(Executor& executor, const Goal& goal) : evictor(trace, executor, goal) {}
+  State(Executor& executor, const Goal& goal) : executor(&executor), evictor(trace, executor, goal) {}
 
   [[nodiscard]] OpId now() const { return static_cast<OpId>(trace.ops.size()); }
 
@@ -32,7 +32,9 @@ struct Scheduler::State {
   }
 
   Trace trace;
+  Executor* executor;
   Evictor evictor;
+  bool is_planned = false;
   bool in_backward = false;
   OpId ops_when_target_chosen = 0;
   MemoryTarget target;
@@ -53,6 +55,7 @@ void Scheduler::set_goal(const Goal& goal) {
 }
 
 void Scheduler::follow(std::shared_ptr<const Plan> plan, bool exact) {
+  state_->is_planned = plan != nullptr && exact;
   state_->evictor.follow(std::move(plan), exact);
 }
 
@@ -60,6 +63,13 @@ ValueId Scheduler::add_source(int64_t bytes) {
   state_->trace.values.push_back({.source_bytes = bytes});
   state_->evictor.add_source();
   return static_cast<ValueId>(state_->trace.values.size()) - 1;
+}
+
+ValueId Scheduler::add_copy(int64_t bytes) {
+  const ValueId id = static_cast<ValueId>(state_->trace.values.size());
+  state_->trace.values.push_back({.bytes = bytes});
+  state_->evictor.add_source();
+  return id;
 }
 
 OpId Scheduler::add_op(Op op, std::span<const int64_t> output_bytes) {
@@ -113,12 +123,29 @@ void Scheduler::forget_discarded() {
   state_->evictor.forget_discarded();
 }
 
-bool Scheduler::make_room(int64_t incoming_bytes, bool keeps_history) {
-  return state_->evictor.make_room(incoming_bytes, keeps_history);
+bool Scheduler::make_room(int64_t incoming_bytes, bool is_for_probe) {
+  return state_->evictor.make_room(incoming_bytes, is_for_probe);
 }
 
 void Scheduler::evict_unsaved() {
   state_->evictor.evict_unsaved();
+}
+
+bool Scheduler::catch_up() {
+  Evictor& evictor = state_->evictor;
+  const int64_t budget_bytes = evictor.settings().target_bytes;
+  if (!evictor.settings().budget_bytes || state_->is_planned || trace().has_sharded_sources) return false;
+  if (backward_floor_bytes(evictor.liveness()) > budget_bytes) return false;
+  Goal goal = evictor.goal();
+  for (const Goal::Kind kind : {Goal::Kind::kBudget, Goal::Kind::kLeast}) {
+    goal.kind = kind;
+    const Plan plan = make_plan(trace(), goal);
+    if (fits_after_catching_up(evictor, plan, state_->executor->live_bytes() - held_bytes())) {
+      evictor.catch_up(plan);
+      return true;
+    }
+  }
+  return false;
 }
 
 void Scheduler::begin_backward() {
@@ -128,11 +155,12 @@ void Scheduler::begin_backward() {
   if (state.now() > state.ops_when_target_chosen + share_of(state.ops_when_target_chosen, kGrowthBetweenForecasts)) {
     state.forecast_work += state.now();
     const Goal& goal = state.evictor.goal();
-    if (goal.kind == Goal::Kind::kBudget && !state.evictor.has_evicted() &&
-        peak_without_evictions(state.trace, /*retains_graph=*/true) <= goal.budget_bytes / 2) {
-      state.evictor.evict_unsaved();  // no replay will want these, and plain PyTorch doesn't hold them
+    if (goal.kind == Goal::Kind::kFree ||
+        (goal.kind == Goal::Kind::kBudget && peak_without_evictions(state.trace) <= goal.budget_bytes)) {
+      state.evictor.evict_unsaved(/*only_unwanted=*/true);  // no replay will want these, and plain PyTorch frees them
     }
     state.target = choose_backward_target(state.evictor);
+    if (!state.target.is_stated && catch_up()) state.target = choose_backward_target(state.evictor);
     state.ops_when_target_chosen = state.now();
   }
   state.evictor.begin_backward(state.target);
@@ -165,6 +193,22 @@ Baseline& Scheduler::baseline(OpId op) {
   return state_->trace.ops[op].baseline;
 }
 
+void Scheduler::set_backwards(Backwards backwards) {
+  state_->trace.backwards = std::move(backwards);
+}
+
+void Scheduler::note_sharded_sources() {
+  state_->trace.has_sharded_sources = true;
+}
+
+bool Scheduler::has_passed_saves() const {
+  return state_->evictor.has_passed_saves();
+}
+
+bool Scheduler::is_needed(ValueId value) const {
+  return state_->evictor.liveness()[value].needed;
+}
+
 bool Scheduler::is_available(ValueId value) const {
   return state_->evictor.liveness().is_available(value);
 }
@@ -189,7 +233,7 @@ bool Scheduler::backward_fits() const {
   state.checked_ops += state.now();
   state.highest_checked_pressure = std::max(state.highest_checked_pressure, state.memory_pressure());
   const Policy::Settings& settings = state.evictor.settings();
-  return !settings.budget_bytes || backward_stays_within(state.evictor, settings.target_bytes);
+  return !settings.budget_bytes || target_within(state.evictor, settings.target_bytes);
 }
 
 bool Scheduler::is_budget_check_due() const {

@@ -72,6 +72,10 @@ class Scheduler {
   /// A source is held until it isn't needed, which is no sooner than its `on_program_release`. Its `bytes` go in the
   /// trace, but never count as held.
   ValueId add_source(int64_t bytes = 0);
+  /// A source that takes memory of its own. It is an anchor: see Note [Anchors].
+  ValueId add_copy(int64_t bytes);
+  /// See Trace::has_sharded_sources.
+  void note_sharded_sources();
 
   /// Appends `op` and fills in its outputs, which get consecutive ids and which the program holds.
   /// With Goal::Kind::kFree, the executor holds only those values that get saved before their release.
@@ -108,13 +112,17 @@ class Scheduler {
   /// Evicts until `incoming_bytes` more fit in the budget, or nothing is left to evict. Returns whether they fit.
   /// It never has the executor allocate, so it may be called from inside an allocation.
   /// Once the step has been over its budget, it keeps to the level that it reached, since less wouldn't lower the peak.
-  /// With `keeps_history`, it spares the values that can't be recomputed and that replays may yet need.
-  bool make_room(int64_t incoming_bytes, bool keeps_history = false);
+  /// With `is_for_probe`, it spares the anchors, and what the latest node has saved.
+  bool make_room(int64_t incoming_bytes, bool is_for_probe = false);
 
   /// Evicts the values that are held only to shorten replays, however long those get.
   void evict_unsaved();
 
   // Backward.
+
+  /// For a budget that backward won't meet as things are, with every `Op::baseline` filled in. Returns whether replays
+  /// have changed that. See Note [Catching up].
+  bool catch_up();
 
   /// Called when backward starts, with every `Op::baseline` filled in.
   void begin_backward();
@@ -134,6 +142,11 @@ class Scheduler {
 
   [[nodiscard]] const Trace& trace() const;
   [[nodiscard]] Baseline& baseline(OpId op);
+  void set_backwards(Backwards backwards);
+
+  [[nodiscard]] bool is_needed(ValueId value) const;
+  /// Whether a backward has passed an operator whose saved values live on: its graph is retained, or wasn't reached.
+  [[nodiscard]] bool has_passed_saves() const;
 
   /// Whether the value is held or stored, or could be recomputed from values that are. A value that the program holds
   /// counts too, since it may yet be saved.

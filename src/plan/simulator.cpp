@@ -54,8 +54,19 @@ class DryRun final : public Executor {
 
   /// Stops early once it is over `limit_bytes`, or thrashes while there is a limit.
   void run_backward(MemoryTarget target, int64_t limit_bytes) {
-    const Liveness& liveness = evictor.liveness();
+    const Backwards& backwards = evictor.liveness().trace().backwards;
     evictor.begin_backward(target);
+    if (backwards.repeat && !run_pass(/*retains_graph=*/true, /*is_later=*/false, limit_bytes)) return;
+    run_pass(backwards.last_retains_graph, backwards.repeat, limit_bytes);
+  }
+
+  Evictor evictor;
+  Forecast forecast;
+
+ private:
+  /// Returns whether it ran to its end.
+  bool run_pass(bool retains_graph, bool is_later, int64_t limit_bytes) {
+    const Liveness& liveness = evictor.liveness();
     evictor.begin_pass();
     std::vector<ValueId> saved;
     for (OpId op = liveness.op_count() - 1; op >= 0; --op) {
@@ -63,22 +74,24 @@ class DryRun final : public Executor {
       liveness.for_each_saved(op, [&](ValueId value) { saved.push_back(value); });
       std::ranges::reverse(saved);
       const Baseline& baseline = liveness.trace().ops[op].baseline;
-      move_to(baseline.waiting_bytes);
+      const int64_t later_bytes = is_later ? liveness.trace().backwards.later_bytes_at(op) : 0;
+      move_to(baseline.waiting_bytes + later_bytes);
       for (const ValueId value : saved) {
         touch(value);
         evictor.fetch(value, op);
       }
-      move_to(baseline.backward_bytes);
-      for (const ValueId value : saved) evictor.on_autograd_release(value, op);
+      move_to(baseline.backward_bytes + later_bytes);
+      if (retains_graph) {
+        evictor.end_node();
+      } else {
+        for (const ValueId value : saved) evictor.on_autograd_release(value, op);
+      }
       forecast.thrashes = forecast.thrashes || evictor.is_thrashing();
-      if (limit_bytes != kUnlimited && !forecast.fits(limit_bytes)) break;
+      if (limit_bytes != kUnlimited && !forecast.fits(limit_bytes)) return false;
     }
+    return true;
   }
 
-  Evictor evictor;
-  Forecast forecast;
-
- private:
   void touch(ValueId value) {
     if (!touched_.empty()) touched_[value] = true;
   }
@@ -93,12 +106,13 @@ Forecast forecast_backward(const Evictor& evictor, MemoryTarget target) {
   return std::move(run.forecast);
 }
 
-/// A lower bound on backward's peak: the most that one operator's backward needs, with the values that it saved.
+}  // namespace
+
 int64_t backward_floor_bytes(const Liveness& liveness) {
   int64_t floor_bytes = 0;
   std::vector<OpId> counted_for(liveness.value_count(), kNone);
   for (OpId op = 0; op < liveness.op_count(); ++op) {
-    int64_t bytes = liveness.trace().ops[op].baseline.backward_bytes;
+    int64_t bytes = liveness.trace().ops[op].baseline.backward_bytes + liveness.trace().backwards.later_bytes_at(op);
     liveness.for_each_saved(op, [&](ValueId value) {
       if (!liveness[value].in_program && std::exchange(counted_for[value], op) != op) bytes += liveness[value].bytes;
     });
@@ -106,8 +120,6 @@ int64_t backward_floor_bytes(const Liveness& liveness) {
   }
   return floor_bytes;
 }
-
-}  // namespace
 
 Simulator::Simulator(const Trace& trace) : trace_(&trace) {
   std::vector<bool> overwritten(trace.values.size());
@@ -143,14 +155,19 @@ Simulator::Simulator(const Trace& trace) : trace_(&trace) {
 }
 
 Forecast Simulator::run(const Goal& goal, std::shared_ptr<const Plan> plan) const {
-  return run_step(goal, std::move(plan), /*stop_early=*/false);
+  return run_step(goal, std::move(plan), /*catch_up=*/nullptr, /*stop_early=*/false);
 }
 
 Forecast Simulator::attempt(const Goal& goal, std::shared_ptr<const Plan> plan) const {
-  return run_step(goal, std::move(plan), /*stop_early=*/true);
+  return run_step(goal, std::move(plan), /*catch_up=*/nullptr, /*stop_early=*/true);
 }
 
-Forecast Simulator::run_step(const Goal& goal, std::shared_ptr<const Plan> plan, bool stop_early) const {
+Forecast Simulator::attempt_catching_up(const Goal& goal, const Plan& plan) const {
+  return run_step(goal, /*plan=*/nullptr, &plan, /*stop_early=*/true);
+}
+
+Forecast Simulator::run_step(const Goal& goal, std::shared_ptr<const Plan> plan, const Plan* catch_up,
+                             bool stop_early) const {
   std::optional<Trace> varied;
   if (plan != nullptr && !plan->variants.empty()) varied = with_variants(*trace_, plan->variants);
   const Trace& trace = varied ? *varied : *trace_;
@@ -191,36 +208,59 @@ Forecast Simulator::run_step(const Goal& goal, std::shared_ptr<const Plan> plan,
   }
   if (run.forecast.peak_bytes <= limit_bytes) {
     add_ops_before(static_cast<OpId>(trace.ops.size()));
-    run.run_backward(stop_early ? MemoryTarget{limit_bytes} : choose_backward_target(evictor), limit_bytes);
+    if (catch_up != nullptr) evictor.catch_up(*catch_up);
+    const MemoryTarget limit{.bytes = limit_bytes, .is_stated = catch_up != nullptr};
+    run.run_backward(stop_early ? limit : choose_backward_target(evictor), limit_bytes);
     // Backward has released every saved value, so the optimiser's peak is its baseline alone.
     run.forecast.peak_bytes = std::max(run.forecast.peak_bytes, trace.optimizer_bytes);
   }
   run.forecast.replay_seconds += variant_seconds;
   constexpr int64_t kSetUpWork = 50;
-  run.forecast.work += kSetUpWork + 4 * int64_t{liveness.op_count()} + liveness.walked_ops() / 2;
+  run.forecast.work +=
+      kSetUpWork + (trace.backwards.repeat ? 6 : 4) * int64_t{liveness.op_count()} + liveness.walked_ops() / 2;
   return std::move(run.forecast);
 }
 
-bool backward_stays_within(const Evictor& evictor, int64_t bytes) {
+std::optional<MemoryTarget> target_within(const Evictor& evictor, int64_t bytes) {
   const Liveness& liveness = evictor.liveness();
+  MemoryTarget target{.bytes = bytes, .is_stated = evictor.settings().budget_bytes.has_value()};
   // The usual case of a generous budget needs no forecast.
   if (liveness.pending_replays() == 0 && liveness.stored_bytes() == 0) {
+    const std::vector<int64_t>& later_bytes = liveness.trace().backwards.later_bytes;
+    const int64_t room_bytes =
+        bytes - liveness.held_bytes() - (later_bytes.empty() ? 0 : std::ranges::max(later_bytes));
     const auto has_room = [&](const Op& op) {
-      return std::max(op.baseline.waiting_bytes, op.baseline.backward_bytes) + liveness.held_bytes() <= bytes;
+      return std::max(op.baseline.waiting_bytes, op.baseline.backward_bytes) <= room_bytes;
     };
     if (std::all_of(liveness.trace().ops.begin(), liveness.trace().ops.begin() + liveness.op_count(), has_room))
-      return true;
+      return target;
   }
-  return forecast_backward(evictor, {.bytes = bytes, .is_stated = evictor.settings().budget_bytes.has_value()})
-      .fits(bytes);
+  if (backward_floor_bytes(liveness) > bytes) return std::nullopt;
+  // Greedy choices that fail at one level may succeed at a lower one.
+  for (const double share : {0.0, 1.0 / 64, 1.0 / 32, 1.0 / 16}) {
+    target.bytes = bytes - share_of(bytes, share);
+    DryRun run(evictor);
+    run.run_backward(target, bytes);
+    if (run.forecast.fits(bytes)) return target;
+    if (run.forecast.thrashes) break;
+  }
+  return std::nullopt;
+}
+
+bool fits_after_catching_up(const Evictor& evictor, const Plan& plan, int64_t baseline_bytes) {
+  const int64_t bytes = evictor.settings().target_bytes;
+  DryRun run(evictor);
+  run.move_to(baseline_bytes);
+  run.evictor.catch_up(plan);
+  return run.forecast.fits(bytes) && target_within(run.evictor, bytes);
 }
 
 MemoryTarget choose_backward_target(const Evictor& evictor) {
   const Policy::Settings& settings = evictor.settings();
   if (!settings.evicts_on_demand || evictor.liveness().op_count() == 0) return {};
   const int64_t requested_bytes = settings.target_bytes;
-  if (requested_bytes != kUnlimited && backward_stays_within(evictor, requested_bytes)) {
-    return {.bytes = requested_bytes, .is_stated = settings.budget_bytes.has_value()};
+  if (requested_bytes != kUnlimited) {
+    if (const auto target = target_within(evictor, requested_bytes)) return *target;
   }
 
   // Without a budget the level itself comes from the baselines, so backward has to count memory by them too.
@@ -232,6 +272,9 @@ MemoryTarget choose_backward_target(const Evictor& evictor) {
   if (settings.budget_bytes) low = std::max(low, requested_bytes);
   if (low != requested_bytes && fits(low)) return {low, by_baselines};
   int64_t high = std::max(low, forecast_backward(evictor, {}).peak_bytes);
+  // The search is too coarse to be trusted with staying under plain PyTorch's peak.
+  const int64_t plain_bytes = peak_without_evictions(evictor.liveness().trace());
+  if (low < plain_bytes && plain_bytes < high && fits(plain_bytes)) high = plain_bytes;
   constexpr double kPrecisionShare = 1.0 / 32;
   while (high - low > share_of(high, kPrecisionShare) + 1) {
     const auto middle =

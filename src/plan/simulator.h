@@ -35,6 +35,9 @@ class Simulator {
   /// The same, but it stops as soon as it is clear that the step doesn't fit the goal's budget.
   [[nodiscard]] Forecast attempt(const Goal& goal, std::shared_ptr<const Plan> plan = nullptr) const;
 
+  /// The same for a step without a plan, which catches up with `plan` after forward. See Note [Catching up].
+  [[nodiscard]] Forecast attempt_catching_up(const Goal& goal, const Plan& plan) const;
+
  private:
   struct Event {
     enum class Kind { kRelease, kOverwrite, kSave };
@@ -44,7 +47,8 @@ class Simulator {
     OpId by = kNone;
   };
 
-  [[nodiscard]] Forecast run_step(const Goal& goal, std::shared_ptr<const Plan> plan, bool stop_early) const;
+  [[nodiscard]] Forecast run_step(const Goal& goal, std::shared_ptr<const Plan> plan, const Plan* catch_up,
+                                  bool stop_early) const;
 
   const Trace* trace_;
   std::vector<Event> events_;
@@ -52,8 +56,14 @@ class Simulator {
   int64_t source_working_set_bytes_ = 0;
 };
 
-/// Whether backward, from the state of `evictor`, stays within `bytes` without thrashing.
-bool backward_stays_within(const Evictor& evictor, int64_t bytes);
+/// A lower bound on backward's peak: the most that one operator's backward needs, with the values that it saved.
+int64_t backward_floor_bytes(const Liveness& liveness);
+
+/// A target with which backward, from the state of `evictor`, stays within `bytes` without thrashing.
+std::optional<MemoryTarget> target_within(const Evictor& evictor, int64_t bytes);
+
+/// Whether it stays within the budget if it first catches up with `plan`, while the program holds `baseline_bytes`.
+bool fits_after_catching_up(const Evictor& evictor, const Plan& plan, int64_t baseline_bytes);
 
 /// The policy's target if backward can stay under it, or else about the lowest level that it can stay under.
 MemoryTarget choose_backward_target(const Evictor& evictor);

@@ -17,8 +17,8 @@ inline constexpr OpId kNever = std::numeric_limits<OpId>::max();
 /// The contents of one storage between two writes. Views share a value; an in-place operator makes a new one.
 struct Value {
   int64_t bytes = 0;
-  /// kNone for a source: a tensor from outside, such as a weight. It can't be recomputed, and its `bytes` are 0 because
-  /// holding it takes no more memory.
+  /// kNone for a source: a tensor from outside, such as a weight. It can't be recomputed. Holding it takes no more
+  /// memory, so its `bytes` are 0, unless it is a copy that was made for replays.
   OpId producer = kNone;
   /// The program no longer holds it when this operator starts; the number of operators means "once forward is over".
   /// Until then its bytes are part of the baselines, and evicting it would free nothing.
@@ -61,12 +61,27 @@ struct Variant {
   Baseline baseline;
 };
 
+/// The backwards that a step's graph gets. Several losses may each have one, and all but the last then retain it.
+struct Backwards {
+  bool repeat = false;  ///< There are two. The second stands for any further ones too.
+  bool last_retains_graph = false;
+  /// By operator, what the second adds to the baselines: the weights' gradients that the first hadn't made by then.
+  /// It is empty if the baselines cover both.
+  std::vector<int64_t> later_bytes;
+
+  [[nodiscard]] bool retain_graph() const { return repeat || last_retains_graph; }
+  [[nodiscard]] int64_t later_bytes_at(OpId op) const { return op < std::ssize(later_bytes) ? later_bytes[op] : 0; }
+};
+
 /// A step has three phases: the operators' forwards, their backwards in reverse, and the optimiser.
 struct Trace {
   std::vector<Op> ops;
   std::vector<Value> values;
   std::vector<Variant> variants;  ///< Any number for each operator, in any order.
   int64_t optimizer_bytes = 0;    ///< The baseline at the optimiser's peak, or 0 if the budget doesn't cover it.
+  Backwards backwards;
+  /// Some sources are in memory only during their own block, so a value can't be recomputed ahead of its backward.
+  bool has_sharded_sources = false;
 };
 
 /// What a replay of `op` allocates at its peak.

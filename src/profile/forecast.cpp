@@ -104,9 +104,9 @@ double without_overhead(double seconds, double overhead_seconds) {
 
 plan::Trace as_first_step(const FinishedStep& step) {
   plan::Trace trace = step.trace;
-  for (size_t op = 0; op < trace.ops.size(); ++op) {
+  for (size_t op = 0; op < step.expected.size(); ++op) {
     plan::Baseline& baseline = trace.ops[op].baseline;
-    const plan::Baseline& expected = step.expected.ops[op].baseline;
+    const plan::Baseline& expected = step.expected[op];
     baseline.waiting_bytes = std::max(baseline.waiting_bytes, expected.waiting_bytes);
     baseline.backward_bytes = std::max(baseline.backward_bytes, expected.backward_bytes);
   }

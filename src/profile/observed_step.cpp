@@ -26,9 +26,8 @@ int64_t ObservedStep::plain_peak_bytes() const {
   }
   for (const FinishedStep* step : trained()) {
     const ScopeStats& stats = step->report->stats;  // what is dropped or packed is no part of a trace
-    peak_bytes =
-        std::max(peak_bytes, plan::peak_without_evictions(step->trace, /*retains_graph=*/false) + stats.dropped_bytes +
-                                 stats.packed_bytes + step->report->spared_by_loss_bytes);
+    peak_bytes = std::max(peak_bytes, plan::peak_without_evictions(step->trace) + stats.dropped_bytes +
+                                          stats.packed_bytes + step->report->spared_by_loss_bytes);
   }
   return peak_bytes;
 }

@@ -1,5 +1,4 @@
 // Gathering, scattering, sorting and scans.
-#include <ATen/ops/_unique.h>
 
 #include "rules/tables.h"
 #include "torch/kernel_state.h"
@@ -10,12 +9,21 @@ namespace {
 
 constexpr std::string_view kRaces = "its indices may repeat, and then threads race even in plain PyTorch";
 
-// Negative indices wrap around, so they could repeat a position without repeating a number.
+// Negative indices wrap around, so they could repeat a position without repeating a number. It takes a bit for each
+// position, since a tensor's memory here would come on top of plain PyTorch's peak.
 bool are_distinct(const at::Tensor& indices) {
   if (indices.scalar_type() == at::kBool || indices.numel() <= 1) return true;
   const OwnOperatorsGuard own;
-  const at::Tensor distinct = std::get<0>(at::_unique(indices));
-  return distinct.numel() == indices.numel() && distinct[0].item<int64_t>() >= 0;
+  const at::Tensor numbers = indices.to(at::kLong).contiguous();
+  const std::span positions(numbers.const_data_ptr<int64_t>(), static_cast<size_t>(numbers.numel()));
+  const auto [least, most] = std::ranges::minmax(positions);
+  if (least < 0) return false;
+  std::vector<bool> is_taken(most - least + 1);
+  return std::ranges::none_of(positions, [&](int64_t position) {
+    const bool was_taken = is_taken[position - least];
+    is_taken[position - least] = true;
+    return was_taken;
+  });
 }
 
 /// For an operator that writes at the positions which argument `kIndex` holds. With several index tensors, the

@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <c10/util/StringUtil.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
 #include <unordered_map>
@@ -29,7 +30,7 @@ constexpr NodeRow kNodeRows[] = {
     {"Relu Tanh Sigmoid Gelu Silu Exp Log Logit Neg Sub Rsub Mean "
      "Softmax SafeSoftmax LogSoftmax NllLoss NllLoss2D MseLoss HuberLoss SmoothL1Loss "
      "NativeGroupNorm WeightNormInterface ToCopy Slice Select Unbind Diagonal "
-     "Unfold AsStrided Flip Roll Tril Triu ConstantPadNd ReflectionPad1D ReplicationPad1D FftC2C FftC2R "
+     "Flip Roll Tril Triu ConstantPadNd ReflectionPad1D ReplicationPad1D FftC2C FftC2R "
      "Hardtanh Hardswish Hardsigmoid Hardshrink Softshrink Threshold LeakyRelu Elu Celu Softplus Mish LogSigmoid Glu "
      "RreluWithNoise Ceil Floor Round Trunc Sign AvgPool2D AdaptiveAvgPool2D MaxPool2DWithIndices "
      "UpsampleNearest2D UpsampleBilinear2D PixelShuffle SlimDropout SlimMaxPool SlimRelu SlimCrossEntropy",
@@ -50,7 +51,7 @@ constexpr NodeRow kNodeRows[] = {
     {"Acosh Asinh Atanh Cumprod Logaddexp", {kNew, 3}},
     {"Asin Acos Erf Erfc Erfinv Atan2 Addcdiv", {kNew, 4}},
     {"Sinc Logcumsumexp", {kNew, 7}},
-    {"ScatterReduce", {kNew, 3, 4}},
+    {"ScatterReduce", {.incoming = 3, .outgoing = 4, .saves_positions = true}},
     {"Amax Amin Var Std VarMean LinalgVectorNorm Prod", {kNew, 0, 1}},
     {"Logsumexp", {kNew, 0, 2}},
     {"ScaledDotProductFlashAttentionForCpu", {kNew, 1, 0, 2}},  // each thread has two blocks of scores, not one
@@ -91,6 +92,21 @@ bool scatters_gradient(const GradientShape& result, const GradientShape& input, 
   return (weight.bytes == 0 || weight.sizes[1] != 1) && input.sizes.back() != result.sizes.back();
 }
 
+/// Views are no operators of the tape, so their nodes are never probed. These two index their windows in 64 bits.
+int64_t window_index_bytes(const GraphNode& node, bool is_unfold) {
+  const GradientShape windows = incoming_gradient(node, 0);
+  const GradientShape base = outgoing_gradient(node, 0);
+  constexpr int64_t kIndexBytes = sizeof(int64_t);
+  if (is_unfold) {
+    const auto unfolded = std::ranges::mismatch(base.sizes, windows.sizes).in1;
+    return windows.bytes > base.bytes && unfolded != base.sizes.end() ? kIndexBytes * *unfolded : 0;
+  }
+  // Only windows that overlap need them, as more elements than the base's surely do.
+  return windows.bytes > base.bytes
+             ? kIndexBytes * (c10::multiply_integers(windows.sizes) + c10::multiply_integers(base.sizes))
+             : 0;
+}
+
 }  // namespace
 
 bool has_16_bits_on_cpu(const GraphNode& node) {
@@ -110,6 +126,7 @@ NodeRule rule_of(const GraphNode& node, Caution caution) {
   if (caution != Caution::kNone && kind == "SlimMaxPool" && !incoming_gradient(node, 0).is_cpu) {
     return {kNew, 3, 1};  // PyTorch's kernel takes 64-bit indices, and a stand-in for the input
   }
+  if (kind == "AsStrided" || kind == "Unfold") return {.bytes = window_index_bytes(node, kind == "Unfold")};
   // CUDA's kernel first multiplies the gradient by the result.
   if ((kind == "Softmax" || kind == "SafeSoftmax") && !incoming_gradient(node, 0).is_cpu) {
     return {.incoming = caution == Caution::kNone ? 0 : 1, .is_rough = true};

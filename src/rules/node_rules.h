@@ -29,6 +29,8 @@ struct NodeRule {
   /// The integers and masks that it saves select positions, so zeros can stand in for them in a probe. A mask of ones
   /// would make CUDA's `masked_scatter` fail an assertion on the device.
   bool saves_positions = false;
+  /// Further temporaries, which are no multiple of anything above.
+  int64_t bytes = 0;
 
   [[nodiscard]] bool is_exact() const {
     return !is_rough && result != Result::kConvolved && incoming + outgoing + workspaces == 0;

@@ -50,6 +50,10 @@ class ScopeState {
   /// that doesn't leave that much.
   void check_room_for_optimizer(c10::Device device, int64_t bytes, const std::string& name);
 
+  /// Whether it is entered by the calls of a slimmed model, as opposed to a block of the program's own.
+  [[nodiscard]] bool wraps_model() const { return wraps_model_; }
+  void wrap_model() { wraps_model_ = true; }
+
   /// For tests of exactness: evicts whatever can be, whatever its size or cost.
   void evict_everything() { evict_everything_ = true; }
 
@@ -91,6 +95,7 @@ class ScopeState {
   const ScopeOptions options_;
   std::shared_ptr<OffloadBackend> offload_backend_;
   std::atomic<bool> evict_everything_ = false;
+  std::atomic<bool> wraps_model_ = false;
   std::atomic<bool> has_trained_ = false;
   std::optional<Limit> limit_;
   std::optional<ScopePaging> paging_;

@@ -242,7 +242,7 @@ void Step::on_pressure(int64_t bytes) {
 // An accelerator's meter calls from an observer of the dispatcher, and PyTorch only logs what an observer throws.
 void Step::make_room(int64_t bytes) {
   try {
-    tape_->make_room(bytes, /*keeps_history=*/is_probing());
+    tape_->make_room(bytes, /*is_for_probe=*/is_probing());
   } catch (...) {
     if (device_.is_cpu()) throw;
     if (!deferred_error_) deferred_error_ = std::current_exception();
@@ -281,6 +281,8 @@ void Step::finish_locked() {
 
   const auto report = std::make_shared<const Report>(make_current_report(reported_peak_bytes_));
   for (const auto& scope : scopes_) scope->end(*this, report);
+  const bool repeats = backward_count_ > 1 && retaining_backward_count_ > 0;
+  tape_->set_backwards({repeats, /*last_retains_graph=*/retaining_backward_count_ > (repeats ? 1 : 0)});
   const auto measured = lifetime_.has_run_backward() ? memory_.measured(*tape_) : std::vector<plan::Baseline>();
   if (log_entry_) {
     plan::Trace trace = measured.empty() ? plan::Trace() : tape_->trace();
@@ -291,7 +293,7 @@ void Step::finish_locked() {
           plan::least_first_budget(trace, {.kind = plan::Goal::Kind::kBudget, .budget_bytes = 1});
       tiled_bytes = least_tiled_budget(trace, memory_.tile_roles(), exact_bytes);
     }
-    log_entry_->set_value({report, std::move(trace), tape_->trace(), tiled_bytes});
+    log_entry_->set_value({report, std::move(trace), std::move(expected_for_log_), tiled_bytes});
   }
   if (measured.empty() || budget_error_) return;
   if (has_run_out_) plans_.remember_aim(reported_peak_bytes_);

@@ -161,8 +161,10 @@ class Step final : public WriteListener, public PressureListener, public std::en
   bool commit_locked(Call& call, const CallSite& site, Arguments results,
                      c10::ArrayRef<std::shared_ptr<PackedTensor>> saved);
   void note_new_operators(const TrainedInputs& inputs = {});
+  void probe_latest();
   void add_gap_op();
   void close_forward();
+  void note_expected_for_log();
   std::optional<BudgetError> check_budget(bool forward_counts);
 
   void plan_backward();
@@ -203,6 +205,8 @@ class Step final : public WriteListener, public PressureListener, public std::en
   bool has_backed_off_ = false;  // it aims below its budget, and is never refused
   bool has_run_out_ = false;
   bool has_retained_graph_ = false;
+  int32_t backward_count_ = 0;  // since the last operator, and likewise those that retained the graph
+  int32_t retaining_backward_count_ = 0;
   bool is_muted_ = false;  // allocations have to grow by a share before it hears of them again
   std::exception_ptr deferred_error_;
   int64_t waiting_bytes_at_last_sweep_ = std::numeric_limits<int64_t>::max();
@@ -212,6 +216,7 @@ class Step final : public WriteListener, public PressureListener, public std::en
   size_t operators_at_last_look_ = 0;
   std::optional<BudgetError> budget_error_;
   std::optional<std::promise<FinishedStep>> log_entry_;
+  std::vector<plan::Baseline> expected_for_log_;
 };
 
 /// Holds the step's lock. Allocations meanwhile count as the tape's and not towards an operator's baseline, and the

@@ -46,6 +46,8 @@ at::Tensor Step::unpack(SavedId id, bool is_recorded) {
     // A forecast takes saved tensors to be freed as backward passes them, so a graph that is retained must be measured.
     has_retained_graph_ = has_retained_graph_ || (has_goal_ && backward_keeps_graph());
     if (has_retained_graph_) memory_.follow(std::nullopt);
+    ++backward_count_;
+    if (backward_keeps_graph()) ++retaining_backward_count_;
     // The last tensor is released before the last gradient is made, so this also keeps the step alive until then.
     at_end_of_backward([self = shared_from_this()] { self->end_backward(); });
   }
@@ -111,8 +113,12 @@ void Step::on_autograd_release(SavedId id, int64_t bytes) noexcept {
   if (!is_free) lock_.defer({.released = id});
   if (!is_free && !lock_.try_lock()) return;
   const Locked locked(*this, std::adopt_lock);
+  const int64_t own_bytes = tape_->own_bytes();
   if (is_free) tape_->on_autograd_release(id);
-  if (memory_.is_in_backward_of(tape_->saved_records()[id].by)) memory_.after_node(*tape_);
+  if (memory_.is_in_backward_of(tape_->saved_records()[id].by)) {
+    if (device_.is_cpu()) memory_.note_freed_by_node(own_bytes - tape_->own_bytes());
+    memory_.after_node(*tape_);
+  }
   sweep_after_backward();
 }
 

@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "budget/budget_check.h"
+#include "plan/liveness.h"
 #include "scope/packed_tensor.h"
 #include "scope/state.h"
 #include "scope/step.h"
@@ -12,6 +13,7 @@ namespace slimgrad::detail {
 namespace {
 
 constexpr size_t kOperatorsBetweenLooksAtLimit = 256;
+constexpr double kGrowthBetweenEstimates = 1.125;
 
 int64_t largest_bytes(Arguments values) {
   int64_t bytes = 0;
@@ -47,6 +49,7 @@ Call Step::prepare(const OpRule& rule, const c10::OperatorHandle* op, Arguments 
   if (is_muted_) listen_for_pressure();
   memory_.close_last_operator(*tape_);
   tape_->collect_released(/*thorough=*/false, /*may_allocate=*/true);
+  probe_latest();
   if (modules_.size() >= operators_at_last_look_ + kOperatorsBetweenLooksAtLimit) follow_limit();
   memory_.observe(false);
   memory_.assume_forward(*tape_);
@@ -54,6 +57,10 @@ Call Step::prepare(const OpRule& rule, const c10::OperatorHandle* op, Arguments 
   note_new_operators();
   site.first_op = static_cast<plan::OpId>(tape_->trace().ops.size());
   return call;
+}
+
+void Step::probe_latest() {
+  if (has_budget_ && !is_finished_ && !match_.is_exact() && !is_in_backward()) memory_.probe_latest(*tape_);
 }
 
 void Step::abandon(Call& call) {
@@ -108,10 +115,10 @@ bool Step::commit_locked(Call& call, const CallSite& site, Arguments results,
     memory_.add_to_checkpoint(call.bytes_saved_elsewhere);
   }
   note_new_operators(trained_inputs_of(call.arguments));
-  if (may_probe && !is_finished_ && !match_.is_exact()) memory_.probe_latest(*tape_, results);
   if (!has_goal_) small_loop_.add(call.rule, call.arguments, results);
   forward_ = Forward::kOpen;
   backward_ = Backward::kUnplanned;
+  backward_count_ = retaining_backward_count_ = 0;
   waiting_bytes_at_last_sweep_ = std::numeric_limits<int64_t>::max();
 
   if (has_label() || !match_.has_same_modules()) return false;
@@ -176,9 +183,24 @@ bool Step::knows_history_of(const at::Tensor& tensor) {
 std::optional<BudgetError> Step::check_budget(bool forward_counts) {
   // A step that has been through backward is judged by what happened then, which is better than any estimate.
   if (match_.is_exact()) return overflow_.check_known(match_, tape_->goal());
-  const auto may_fit = [&] { return may_fit_budget(*tape_, memory_, forward_counts, scopes_.front()->has_trained()); };
+  // The losses that a model returns are usually summed. A block can hold that sum, so it has a reason to leave them
+  // apart.
+  const auto& similar = match_.best();
+  memory_.expect_backward_for_each_loss(similar ? similar->trace.backwards.repeat : !scopes_.front()->wraps_model());
+  const auto may_fit = [&] {
+    return may_fit_budget(*tape_, memory_, forward_counts, scopes_.front()->has_trained(), is_on_its_stream());
+  };
   if (may_fit() || (tape_->give_up_old_weights(/*only_if_seen=*/false) && may_fit())) return std::nullopt;
   return budget_error(*tape_, memory_, modules_, overflow_.options());
+}
+
+// An estimate takes time linear in the step, so among many calls it is made only whenever the step has grown by a
+// share.
+void Step::note_expected_for_log() {
+  const std::vector<plan::Op>& ops = tape_->trace().ops;
+  if (std::ssize(ops) <= plan::share_of(std::ssize(expected_for_log_), kGrowthBetweenEstimates)) return;
+  memory_.estimate_backward(*tape_, MemoryProfile::Outlook::kLeast);
+  expected_for_log_ = expected_baselines(tape_->trace(), modules_);
 }
 
 // An error is kept until the scope is left, even if it is a backward inside the scope that ends forward.
@@ -188,6 +210,7 @@ void Step::close_forward() {
   reported_peak_bytes_ = memory_.peak_bytes();
   follow_limit();
   overflow_.measure_over_bytes();
+  if (log_entry_) note_expected_for_log();
   if (!has_budget_ || has_backed_off_ || !overflow_.raises()) return;
   // Forward may go on after a backward, as for a gradient penalty, and then needs more than it seemed to at first.
   const bool forward_counts = !lifetime_.has_run_backward() || budget_error_;
@@ -204,6 +227,7 @@ std::optional<BudgetError> Step::end_forward() {
     memory_.close_last_operator(*tape_);
     // Searching all that the program holds, at each of many calls, would make a step quadratic.
     tape_->collect_released(/*thorough=*/tape_->is_search_due(), /*may_allocate=*/is_on_its_stream());
+    if (is_on_its_stream()) probe_latest();
     tape_->finish_offloading();
     memory_.assume_forward(*tape_);
     add_gap_op();

@@ -10,6 +10,26 @@ thread_local int scopes_ignored_depth = 0;
 
 }  // namespace
 
+// A scope around the model alone can't tell that the program will drop the model's results, and counts them throughout.
+std::vector<plan::Baseline> expected_baselines(const plan::Trace& trace, std::span<const ModulePath> modules) {
+  const auto is_of_model = [](const ModulePath& path) { return path && !path->ends_with("Loss"); };
+  const auto after_model =
+      static_cast<plan::OpId>(modules.rend() - std::find_if(modules.rbegin(), modules.rend(), is_of_model));
+  int64_t result_bytes = 0;
+  for (const plan::Value& value : trace.values) {
+    const bool is_result =
+        value.producer != plan::kNone && value.producer < after_model && value.released > after_model;
+    if (is_result && value.released != plan::kNever) result_bytes += value.bytes;
+  }
+  std::vector<plan::Baseline> baselines;
+  for (const plan::Op& op : trace.ops) {
+    plan::Baseline& baseline = baselines.emplace_back(op.baseline);
+    baseline.waiting_bytes += result_bytes;
+    baseline.backward_bytes += result_bytes;
+  }
+  return baselines;
+}
+
 StepLog::StepLog() : outer_(std::exchange(innermost_step_log, this)) {}
 
 StepLog::~StepLog() {

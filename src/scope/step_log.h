@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "budget/module_path.h"
 #include "plan/trace.h"
 #include "scope/report.h"
 
@@ -16,11 +17,15 @@ struct FinishedStep {
   std::shared_ptr<const Report> report;
   /// With measured baselines. Empty unless backward has run.
   plan::Trace trace;
-  /// With the baselines that were expected of backward, on which a first step's budget is judged.
-  plan::Trace expected;
+  /// What was expected of backward when forward ended, on which a first step's budget is judged. Where forward went on
+  /// a little after that, the last operators have none.
+  std::vector<plan::Baseline> expected;
   /// About the least budget with `exact=False`, where that is much less than without.
   std::optional<int64_t> tiled_budget_bytes;
 };
+
+/// For FinishedStep::expected, from a trace with estimated baselines. `modules` has an entry for each operator.
+std::vector<plan::Baseline> expected_baselines(const plan::Trace& trace, std::span<const ModulePath> modules);
 
 /// While it lives, it lists the steps that this thread begins. It keeps none of them alive.
 class StepLog {

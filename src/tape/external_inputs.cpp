@@ -101,6 +101,11 @@ const ExternalInputs::Copy* ExternalInputs::equal_copy(const at::Tensor& tensor)
   const auto found = tensor.is_cpu() ? copies_.find(span.first) : copies_.end();
   if (found == copies_.end()) return nullptr;
   const Copy& copy = found->second;
+  // One that was evicted isn't made again, and what reads it can't be replayed. A step then has the same values
+  // whatever its plan does with the copy.
+  if (copy.original && !values_[copy.source].held && scheduler_.is_needed(copy.source)) {
+    return storage_of(*copy.original) == storage_of(tensor) ? &copy : nullptr;
+  }
   const c10::Storage& storage = copy.source == plan::kNone ? copy.constant : values_[copy.source].held;
   const bool equal = storage && bytes_of(storage) == span.padding + span.bytes &&
                      std::memcmp(static_cast<const char*>(storage.data()) + span.padding, span.first, span.bytes) == 0;
@@ -162,7 +167,8 @@ TensorArgument ExternalInputs::copy(const at::Tensor& tensor) {
     flat_view(storage, at::kByte)
         .narrow(0, span.padding, span.bytes)
         .copy_(flat_view(tensor.storage(), at::kByte).narrow(0, span.view.begin_byte(), span.bytes));
-    made.source = values_.add_source(scheduler_, storage);
+    made.source = values_.add_copy(scheduler_, storage);
+    made.original = tensor.storage().getWeakStorageImpl();
     new_sources_.push_back(made.source);
   }
   if (tensor.dim() > 0) copies_[span.first] = made;
@@ -269,7 +275,8 @@ void ExternalInputs::stop_reading_unsaved(bool may_allocate) {
     const auto found = entries_.find(unsaved_.back());
     if (found == entries_.end() || found->second.saves > 0 || found->second.is_parameter) continue;
     Entry& entry = found->second;
-    if (entry.source != plan::kNone && scheduler_.is_relied_on(entry.source)) {
+    // What backward has passed and left saved stays evictable only as long as the weights before it can be read.
+    if (entry.source != plan::kNone && (scheduler_.is_relied_on(entry.source) || scheduler_.has_passed_saves())) {
       if (!may_allocate) return;
       if (is_parameter(entry)) continue;
     }

@@ -84,6 +84,7 @@ class ExternalInputs {
   struct Copy {
     c10::Storage constant;
     plan::ValueId source = plan::kNone;
+    std::optional<WeakStorage> original;  // of a source
   };
   struct OldContents {
     plan::ValueId source;

@@ -117,7 +117,7 @@ at::Tensor SavedRecords::unpack(SavedId id, bool is_last) {
   return record.view.of(std::move(storage));
 }
 
-std::pair<at::Tensor, int64_t> SavedRecords::peek(SavedId id, bool takes_zeros) const {
+std::pair<at::Tensor, int64_t> SavedRecords::peek(SavedId id, bool takes_zeros) {
   const SavedRecord& record = records_[id];
   if (record.form == Form::kAsItIs) return {record.tensor.defined() ? record.tensor.tensor_data() : at::Tensor(), 0};
   if (record.form == Form::kValue && record.value != plan::kNone && values_[record.value].held) {
@@ -127,7 +127,14 @@ std::pair<at::Tensor, int64_t> SavedRecords::peek(SavedId id, bool takes_zeros) 
   const bool is_number = c10::isFloatingType(record.view.dtype()) || c10::isComplexType(record.view.dtype());
   TORCH_CHECK(is_number || takes_zeros || record.view.dtype() == at::kBool || record.form == Form::kDropped,
               "slimgrad: nothing can stand in for these indices.");
-  const at::Tensor stand_in = record.view.stand_in(device_);
+  const bool is_value = record.form == Form::kValue && record.value != plan::kNone && is_number;
+  if (is_value && last_peeked_ && last_peeked_->first == record.value) {  // such as a fused query, key and value
+    if (c10::Storage shared{last_peeked_->second.lock()}) return {record.view.of(std::move(shared)), 0};
+  }
+  const at::Tensor stand_in =
+      is_value ? record.view.of(allocate_storage(scheduler_.trace().values[record.value].bytes, device_))
+               : record.view.stand_in(device_);
+  if (is_value) last_peeked_.emplace(record.value, stand_in.storage().getWeakStorageImpl());
   flat_view(stand_in.storage(), record.view.dtype()).fill_(takes_zeros && !is_number ? 0 : 1);
   return {stand_in, bytes_of(stand_in.storage())};
 }

@@ -60,7 +60,7 @@ class SavedRecords {
 
   /// The same without a replay or any other effect: ones stand in for a tensor that isn't in memory. Also returns the
   /// bytes that they took. If the caller `takes_zeros`, indices and masks get those. Otherwise it throws for indices.
-  [[nodiscard]] std::pair<at::Tensor, int64_t> peek(SavedId id, bool takes_zeros) const;
+  [[nodiscard]] std::pair<at::Tensor, int64_t> peek(SavedId id, bool takes_zeros);
 
   /// Backward reads a saved tensor as it is by then, so records follow their storage through a write: these take them
   /// off the old value, and put them on the new one or, where there is none, on the storage itself.
@@ -95,6 +95,7 @@ class SavedRecords {
   ska::flat_hash_map<plan::ValueId, c10::SmallVector<SavedId, 2>> by_value_;
   int64_t packed_bytes_ = 0;
   std::pair<BackwardId, plan::OpId> running_node_{BackwardId::kNone, plan::kNone};
+  std::optional<std::pair<plan::ValueId, WeakStorage>> last_peeked_;  // and its stand-in
   int64_t stood_in_bytes_ = 0;  // by which the stand-ins of that node have raised the baseline
 };
 

@@ -55,7 +55,10 @@ class Tape {
   void keep(const c10::Storage& storage);
 
   /// A block ends before the next operator. See Note [Sharded blocks].
-  void end_block() { block_has_ended_ = true; }
+  void end_block() {
+    block_has_ended_ = true;
+    scheduler_.note_sharded_sources();
+  }
 
   /// Waits for all copies to the offload backend, since nothing polls them between forward and backward.
   void finish_offloading() { values_.offloads().shed(values_.offloads().transit_bytes()); }
@@ -95,7 +98,7 @@ class Tape {
 
   /// With `is_recorded`, the operators that read the result will be recorded too, as in a backward that builds a graph.
   at::Tensor unpack(SavedId id, bool is_last, bool is_recorded);
-  [[nodiscard]] std::pair<at::Tensor, int64_t> peek(SavedId id, bool takes_zeros) const {
+  [[nodiscard]] std::pair<at::Tensor, int64_t> peek(SavedId id, bool takes_zeros) {
     return saved_.peek(id, takes_zeros);
   }
   void on_autograd_release(SavedId id) { saved_.on_autograd_release(id); }
@@ -110,12 +113,14 @@ class Tape {
   void aim_lower(int64_t bytes);
   void start_verifying() { verify_ = true; }
   void follow(std::shared_ptr<const plan::Plan> plan, bool exact) { scheduler_.follow(std::move(plan), exact); }
-  bool make_room(int64_t incoming_bytes, bool keeps_history = false) {
-    return scheduler_.make_room(incoming_bytes, keeps_history);
+  bool make_room(int64_t incoming_bytes, bool is_for_probe = false) {
+    return scheduler_.make_room(incoming_bytes, is_for_probe);
   }
   void evict_unsaved() { scheduler_.evict_unsaved(); }
+  bool catch_up() { return scheduler_.catch_up(); }
   void begin_backward() { scheduler_.begin_backward(); }
   void set_baseline(plan::OpId op, const plan::Baseline& baseline) { scheduler_.baseline(op) = baseline; }
+  void set_backwards(plan::Backwards backwards) { scheduler_.set_backwards(std::move(backwards)); }
 
   // What others may know.
 

@@ -35,6 +35,10 @@ plan::ValueId ValueTable::add_source(plan::Scheduler& scheduler, c10::Storage st
   return scheduler.add_source();
 }
 
+plan::ValueId ValueTable::add_copy(plan::Scheduler& scheduler, c10::Storage storage) {
+  return scheduler.add_copy(bytes_of(slots_.emplace_back().held = std::move(storage)));
+}
+
 plan::OpId ValueTable::add_operator(plan::Scheduler& scheduler, plan::Op op, Operator how,
                                     c10::ArrayRef<c10::Storage> outputs, bool hold) {
   const bool depends_on_borrowed = std::ranges::any_of(

@@ -73,6 +73,7 @@ class ValueTable final : public plan::Executor {
 
   /// Each appends to the table and to the scheduler's trace alike. The outputs are held if `hold`.
   plan::ValueId add_source(plan::Scheduler& scheduler, c10::Storage storage);
+  plan::ValueId add_copy(plan::Scheduler& scheduler, c10::Storage storage);
   plan::OpId add_operator(plan::Scheduler& scheduler, plan::Op op, Operator how, c10::ArrayRef<c10::Storage> outputs,
                           bool hold);
 

@@ -32,16 +32,14 @@ TEST(FirstStep, WithoutABudgetIsNeverAbovePlain) {
   EXPECT_GT(lower, 300);
 }
 
-TEST(FirstStep, RecomputesNextToNothingAndHoldsLittleMoreWherePlainFits) {
+TEST(FirstStep, RecomputesNextToNothingAndHoldsNoMoreWherePlainFits) {
   for (const Trace& trace : {resnet50(), vit(), gpt2(), gru(50), unsaved_stream(40)}) {
-    for (const double share : {1.0, 10.0}) {
+    for (const double share : {1.0, 1.5, 10.0, 100.0}) {
       const Forecast forecast = Simulator(trace).run(share_of_plain(trace, share));
-      // When memory first runs short, nothing tells how short it will get. So a value that the history of others
-      // depends on is held, although plain PyTorch would have freed it, and something cheap is recomputed in its place.
-      double forward_seconds = 0;
-      for (const Op& op : trace.ops) forward_seconds += op.seconds;
-      EXPECT_LE(forecast.replay_seconds, share > 1 ? 0 : 0.02 * forward_seconds);
-      EXPECT_LE(peak_share(forecast, trace), std::min(share, 1.15));
+      // Early in forward, nothing tells how short memory will get. So a value that the history of others depends on is
+      // held, although plain PyTorch would have freed it, and something cheap is recomputed in its place.
+      EXPECT_LE(forecast.replay_seconds, share >= 100 ? 0 : 0.02 * forward_seconds(trace)) << share;
+      EXPECT_LE(peak_share(forecast, trace), 1) << share;
     }
   }
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import os
 import pickle
@@ -114,8 +115,8 @@ def test_layout_and_alignment_come_back(tmp_path, layout):
     x, scope = torch.randn(4, 8, 16, 16, requires_grad=True), scope_for("everything", offload=tmp_path)
     cases = []
     with scope:
-        for _ in range(4):
-            view = LAYOUTS[layout](never_replayed(x).neg())
+        for operators in range(1, 5):  # this scope offloads every other value
+            view = LAYOUTS[layout](functools.reduce(lambda h, _: h.neg(), range(operators), never_replayed(x)))
             cases.append((describe(view), view.detach().clone(), view.sin()))
             del view
     assert scope.stats().offloaded_bytes > 0
