@@ -15,6 +15,9 @@ class PythonInterpreter final : public detail::Interpreter {
   [[nodiscard]] bool is_parameter(const at::Tensor& tensor) const override { return ask("is_parameter", tensor); }
   [[nodiscard]] bool has_effect(const std::string& name) const override { return ask("has_effect", name); }
   [[nodiscard]] bool has_other_threads() const override { return ask("has_other_threads"); }
+  [[nodiscard]] std::vector<at::Tensor> results_to_be_dropped() const override {
+    return ask<std::vector<at::Tensor>>("results_to_be_dropped");
+  }
   [[nodiscard]] double allowed_share_of(c10::Device device) const override {
     return ask<double>("allowed_share_of", device);
   }

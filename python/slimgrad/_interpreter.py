@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch._library import simple_registry
 
+from ._call_site import results_to_be_dropped as results_to_be_dropped
 from ._names import module_being_called
 
 

@@ -75,8 +75,10 @@ def run_in(scopes: Sequence[Scope | None], function: Callable[..., Any], /, *arg
     try:
         _thread.scopes = (*outer, scope)
         with scope:
-            return run_in(scopes, function, *args, **kwargs)
+            result = run_in(scopes, function, *args, **kwargs)  # `results_to_be_dropped` looks for this name
+        return result
     finally:
+        result = None  # or an error's traceback would keep the graph
         _thread.scopes = outer
 
 

@@ -20,6 +20,20 @@ constexpr double kSpareShareAtPlainsPeak = 1.0 / 1024;
 constexpr double kGrowthWithTiles = 1;  // a larger budget gets larger tiles, which take up to half of what is added
 constexpr double kMostShareOfMoreResults = 1.0 / 4;  // a model whose result is most of the step is seldom called twice
 
+/// While it lives, forecasts leave out what the program is about to let go of.
+class AsBackwardBegins {
+ public:
+  AsBackwardBegins(Tape& tape, const MemoryProfile& memory) : tape_(tape) {
+    if (!is_in_backward()) tape.assume_released(memory.values_about_to_leave(tape));
+  }
+  ~AsBackwardBegins() { tape_.assume_released({}); }
+  AsBackwardBegins(const AsBackwardBegins&) = delete;
+  AsBackwardBegins& operator=(const AsBackwardBegins&) = delete;
+
+ private:
+  Tape& tape_;
+};
+
 /// "the backward of convolution in layer1.0.conv3 needs 245 MiB at once"
 std::string describe_bottleneck(const Tape& tape, std::span<const ModulePath> modules) {
   const plan::Trace& trace = tape.trace();
@@ -75,13 +89,19 @@ int64_t find_needed_bytes(Tape& tape, MemoryProfile& memory, const ScopeOptions&
 bool may_fit_budget(Tape& tape, MemoryProfile& memory, bool forward_counts, bool has_trained, bool may_run_kernels) {
   if (forward_counts && !forward_fits(tape, memory)) return false;
   if (!tape.is_budget_check_due()) return true;
-  const auto fits = [&] {
+  const auto estimate = [&] {
     memory.estimate_backward(tape, has_trained ? MemoryProfile::Outlook::kLeast : MemoryProfile::Outlook::kInputsAlone);
+  };
+  const auto fits = [&] {
+    estimate();
     return tape.backward_fits() || (may_run_kernels && tape.catch_up());
   };
   // A node that is running holds its own lock, so none can be probed.
-  if (is_in_backward() || !may_run_kernels) return fits();
-  const bool has_probed_all = memory.probe_stopped(tape);
+  if (is_in_backward()) return fits();
+  const bool has_probed_all = !may_run_kernels || memory.probe_stopped(tape);
+  estimate();
+  if (tape.backward_fits()) return true;
+  const AsBackwardBegins assumed(tape, memory);
   if (const bool is_within = fits(); is_within || has_probed_all) return is_within;
   tape.evict_unsaved();  // or the step might be refused for a guess
   memory.probe_all(tape, tape.goal().budget_bytes);
@@ -91,6 +111,7 @@ bool may_fit_budget(Tape& tape, MemoryProfile& memory, bool forward_counts, bool
 BudgetError budget_error(Tape& tape, MemoryProfile& memory, std::span<const ModulePath> modules,
                          const ScopeOptions& options) {
   const int64_t budget_bytes = tape.goal().budget_bytes;
+  const AsBackwardBegins assumed(tape, memory);
   int64_t needed_bytes = find_needed_bytes(tape, memory, options);
   std::string tiles_advice;
   if (!options.exact) {

@@ -3,7 +3,9 @@
 #include "memory/accelerator_meter.h"
 #include "plan/liveness.h"
 #include "torch/autograd_state.h"
+#include "torch/forward_state.h"
 #include "torch/interpreter.h"
+#include "torch/kernel_state.h"
 #include "torch/stack.h"
 
 namespace slimgrad::detail {
@@ -16,7 +18,7 @@ constexpr size_t kMostStoragesWhenAssumed = 512;
 constexpr double kProbedShareOfRoom = 0.5;
 constexpr double kProbedShareOfPeak = 1.0 / 16;
 // A loss holds this many tensors of its input's size, and so do a few more calls of a model.
-constexpr int64_t kResultsInLoss = 3;
+constexpr int64_t kResultsInLoss = 4;
 constexpr int64_t kResultsInMoreCalls = 6;
 
 }  // namespace
@@ -122,6 +124,9 @@ void MemoryProfile::after_forward(const Tape& tape, plan::OpId op, const Call* c
       if (identity_of(input)->is_wrapped_number()) entries_.back().untracked_bytes -= bytes_of(input);
     });
   }
+  if (call != nullptr && call->rule.casts && autocast_caches_cast_of(call->arguments[0].toTensor())) {
+    std::ranges::copy(tape.trace().ops[op].outputs, std::back_inserter(cached_casts_));
+  }
   tile_roles_.resize(op);
   tile_roles_.push_back(call != nullptr ? tile_role_of(*call, results) : TileRole::kNone);
   last_op_ = op;
@@ -171,6 +176,16 @@ void MemoryProfile::after_backward() {
   if (meter_ && precedent_) peak_bytes_ = std::max(peak_bytes_, meter_->take_peak_bytes());
 }
 
+std::vector<plan::ValueId> MemoryProfile::values_about_to_leave(const Tape& tape) const {
+  std::vector<plan::ValueId> values = cached_casts_;
+  const Interpreter* const python = Interpreter::installed();
+  for (const at::Tensor& result : python != nullptr ? python->results_to_be_dropped() : std::vector<at::Tensor>()) {
+    const plan::ValueId value = is_plain(result) && result.dim() > 0 ? tape.value_of(result.storage()) : plan::kNone;
+    if (value != plan::kNone) values.push_back(value);
+  }
+  return values;
+}
+
 plan::Backwards MemoryProfile::expected_backwards(const BackwardEstimator::Estimate& estimate, Outlook outlook) const {
   const bool is_retained = is_in_backward() && backward_keeps_graph();
   const bool is_one_for_each_loss =
@@ -197,6 +212,7 @@ MemoryProfile::Unknowns MemoryProfile::estimate_backward(Tape& tape, Outlook out
   std::vector<BackwardEstimator::Bytes>& gradients = estimate.by_op;
   int64_t program_bytes = tape.program_value_bytes();
   const int64_t untracked_bytes = tape.baseline_bytes() - program_bytes;
+  for (const plan::ValueId value : tape.trace().leaving) program_bytes -= tape.trace().values[value].bytes;
 
   tape.set_backwards(expected_backwards(estimate, outlook));
   const bool may_retain_graph = tape.trace().backwards.retain_graph();

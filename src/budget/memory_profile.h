@@ -126,6 +126,10 @@ class MemoryProfile {
   /// Whether to take it as sure that each of several losses gets a backward of its own.
   void expect_backward_for_each_loss(bool expects) { expects_backward_for_each_loss_ = expects; }
 
+  /// What the program holds as it leaves the scope, and will have let go of when backward begins: the weights that
+  /// autocast has cast, and results that go straight into a loss.
+  [[nodiscard]] std::vector<plan::ValueId> values_about_to_leave(const Tape& tape) const;
+
   /// Fills in the backward baselines of the tape's trace, from the graph or from a measured step just like it.
   Unknowns estimate_backward(Tape& tape, Outlook outlook) const;
   static void copy_backward(Tape& tape, const plan::Trace& measured);
@@ -160,6 +164,7 @@ class MemoryProfile {
   BackwardEstimator estimator_;
   std::vector<TileRole> tile_roles_;  // by operator
   std::vector<Entry> entries_;
+  std::vector<plan::ValueId> cached_casts_;
   int64_t peak_bytes_ = 0;
   int64_t highest_bytes_ = 0;
   int64_t freed_by_node_bytes_ = 0;

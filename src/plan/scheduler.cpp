@@ -131,6 +131,19 @@ void Scheduler::evict_unsaved() {
   state_->evictor.evict_unsaved();
 }
 
+void Scheduler::assume_released(std::span<const ValueId> values) {
+  Trace& trace = state_->trace;
+  for (const ValueId value : trace.leaving) {
+    if (state_->evictor.liveness()[value].in_program) trace.values[value].released = kNever;
+  }
+  trace.leaving.clear();
+  for (const ValueId value : values) {
+    if (trace.values[value].released != kNever) continue;
+    trace.values[value].released = state_->now();
+    trace.leaving.push_back(value);
+  }
+}
+
 bool Scheduler::catch_up() {
   Evictor& evictor = state_->evictor;
   const int64_t budget_bytes = evictor.settings().target_bytes;

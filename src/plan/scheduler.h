@@ -120,6 +120,10 @@ class Scheduler {
 
   // Backward.
 
+  /// The trace and forecasts take it that the program releases `values` before backward. That lasts until the next
+  /// call, which must come before the next operator or backward.
+  void assume_released(std::span<const ValueId> values);
+
   /// For a budget that backward won't meet as things are, with every `Op::baseline` filled in. Returns whether replays
   /// have changed that. See Note [Catching up].
   bool catch_up();

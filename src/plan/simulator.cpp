@@ -55,6 +55,7 @@ class DryRun final : public Executor {
   /// Stops early once it is over `limit_bytes`, or thrashes while there is a limit.
   void run_backward(MemoryTarget target, int64_t limit_bytes) {
     const Backwards& backwards = evictor.liveness().trace().backwards;
+    for (const ValueId value : evictor.liveness().trace().leaving) evictor.on_program_release(value);
     evictor.begin_backward(target);
     if (backwards.repeat && !run_pass(/*retains_graph=*/true, /*is_later=*/false, limit_bytes)) return;
     run_pass(backwards.last_retains_graph, backwards.repeat, limit_bytes);
@@ -225,7 +226,7 @@ std::optional<MemoryTarget> target_within(const Evictor& evictor, int64_t bytes)
   const Liveness& liveness = evictor.liveness();
   MemoryTarget target{.bytes = bytes, .is_stated = evictor.settings().budget_bytes.has_value()};
   // The usual case of a generous budget needs no forecast.
-  if (liveness.pending_replays() == 0 && liveness.stored_bytes() == 0) {
+  if (liveness.pending_replays() == 0 && liveness.stored_bytes() == 0 && liveness.trace().leaving.empty()) {
     const std::vector<int64_t>& later_bytes = liveness.trace().backwards.later_bytes;
     const int64_t room_bytes =
         bytes - liveness.held_bytes() - (later_bytes.empty() ? 0 : std::ranges::max(later_bytes));

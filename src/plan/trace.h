@@ -80,6 +80,8 @@ struct Trace {
   std::vector<Variant> variants;  ///< Any number for each operator, in any order.
   int64_t optimizer_bytes = 0;    ///< The baseline at the optimiser's peak, or 0 if the budget doesn't cover it.
   Backwards backwards;
+  /// Values that the program still holds, but that count as released: see Scheduler::assume_released.
+  std::vector<ValueId> leaving;
   /// Some sources are in memory only during their own block, so a value can't be recomputed ahead of its backward.
   bool has_sharded_sources = false;
 };

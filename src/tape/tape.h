@@ -117,6 +117,7 @@ class Tape {
     return scheduler_.make_room(incoming_bytes, is_for_probe);
   }
   void evict_unsaved() { scheduler_.evict_unsaved(); }
+  void assume_released(std::span<const plan::ValueId> values) { scheduler_.assume_released(values); }
   bool catch_up() { return scheduler_.catch_up(); }
   void begin_backward() { scheduler_.begin_backward(); }
   void set_baseline(plan::OpId op, const plan::Baseline& baseline) { scheduler_.baseline(op) = baseline; }
@@ -132,6 +133,10 @@ class Tape {
   [[nodiscard]] const std::deque<SavedRecord>& saved_records() const { return saved_.all(); }
   [[nodiscard]] int64_t stand_in_bytes(const SavedRecord& record) const { return saved_.stand_in_bytes(record); }
   [[nodiscard]] const std::shared_ptr<OffloadBackend>& offload_backend() const { return values_.offloads().backend(); }
+  /// kNone unless the program holds a value in it.
+  [[nodiscard]] plan::ValueId value_of(const c10::Storage& storage) const {
+    return storages_.find(storage_of(storage));
+  }
   [[nodiscard]] bool knows_history_of(const c10::Storage& storage) const;
 
   [[nodiscard]] std::string_view name_of(plan::OpId op) const { return values_.describe(op).name; }

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <string>
+#include <vector>
 
 namespace slimgrad::detail {
 
@@ -24,6 +25,9 @@ class Interpreter {
 
   /// Whether the program has started threads, other than daemons such as a progress bar's.
   [[nodiscard]] virtual bool has_other_threads() const = 0;
+
+  /// What a slimmed model is returning on this thread, if its caller will have dropped that when backward begins.
+  [[nodiscard]] virtual std::vector<at::Tensor> results_to_be_dropped() const = 0;
 
   /// The share of an accelerator's memory that `set_per_process_memory_fraction` allows this process.
   [[nodiscard]] virtual double allowed_share_of(c10::Device device) const = 0;
