@@ -7,45 +7,54 @@ A budget is checked as the call returns. `out = model(x)` then holds the result 
 import dis
 import gc
 import sys
-from collections.abc import Iterator
-from types import FrameType
+import threading
+from types import FrameType, ModuleType
+from typing import Any
 
 import torch
 
 _IN_BETWEEN = ("slimgrad.", "torch.nn.modules.module")
-_REDUCTIONS = ("backward", "loss", "mean", "sum")
-_ENDS_OF_EXPRESSION = ("STORE", "UNPACK", "RETURN", "YIELD", "POP", "JUMP", "LIST_APPEND")
+_REDUCTIONS = ("loss", "mean", "sum")
+_VARIABLES = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+_ENDS_OF_EXPRESSION = ("STORE", "UNPACK", "SWAP", "ROT", "RETURN", "YIELD", "POP", "JUMP", "LIST_APPEND")
 _DEEPEST_RESULT = 6  # a language model's cache has its tensors in objects, in a list, in an object, in a dictionary
+
+
+class _Returning(threading.local):
+    result: Any = None  # of the call that is leaving its scope; a block of the program's own has none
+
+
+returning = _Returning()
 
 
 def _reduces_result(caller: FrameType) -> bool:
     """Whether the result goes straight into a loss. Where that isn't plain to see, the answer is no."""
-    is_computed_with = False
+    is_on_result, is_computed_with = True, False
     for instruction in dis.get_instructions(caller.f_code):
         if instruction.offset <= caller.f_lasti:
             continue
-        if instruction.opname.startswith(_ENDS_OF_EXPRESSION):
-            return is_computed_with and instruction.opname.startswith("STORE") and "loss" in str(instruction.argval)
-        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and instruction.argval in _REDUCTIONS:
+        kind, name = instruction.opname, str(instruction.argval)
+        if kind.startswith(_ENDS_OF_EXPRESSION):
+            return is_computed_with and kind.startswith("STORE") and "loss" in name
+        if kind in ("LOAD_ATTR", "LOAD_METHOD") and (name == "backward" or (is_on_result and name in _REDUCTIONS)):
             return True
-        is_computed_with = is_computed_with or instruction.opname.startswith("CALL")
+        is_on_result = is_on_result and not kind.startswith(_VARIABLES)
+        is_computed_with = is_computed_with or kind.startswith("CALL")
     return False
 
 
-def _tensors_in(result: object, depth: int) -> Iterator[torch.Tensor]:
-    if isinstance(result, torch.Tensor):
-        yield result
-    elif depth > 0 and not callable(result):  # modules, classes and functions lead to all that the program has
-        for part in gc.get_referents(result):
-            yield from _tensors_in(part, depth - 1)
+def _tensors_in(result: object) -> list[torch.Tensor]:
+    tensors, parts = [], [result]
+    for _ in range(_DEEPEST_RESULT):
+        tensors += [part for part in parts if isinstance(part, torch.Tensor)]
+        # Modules, classes and functions lead to all that the program has.
+        containers = [part for part in parts if not (callable(part) or isinstance(part, torch.Tensor | ModuleType))]
+        parts = list({id(part): part for part in gc.get_referents(*containers)}.values())
+    return tensors
 
 
 def results_to_be_dropped() -> list[torch.Tensor]:
-    """Of the call that is leaving its scope. A block of the program's own has none."""
-    frame: FrameType | None = sys._getframe()
-    result = None
-    while frame is not None and (module := frame.f_globals.get("__name__") or "").startswith(_IN_BETWEEN):
-        if module == "slimgrad._slim" and result is None:
-            result = frame.f_locals.get("result")
-        frame = frame.f_back
-    return list(_tensors_in(result, _DEEPEST_RESULT)) if frame is not None and _reduces_result(frame) else []
+    caller: FrameType | None = sys._getframe()
+    while caller is not None and (caller.f_globals.get("__name__") or "").startswith(_IN_BETWEEN):
+        caller = caller.f_back
+    return _tensors_in(returning.result) if caller is not None and _reduces_result(caller) else []

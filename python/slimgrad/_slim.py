@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from ._call_site import returning
 from ._checks import check_module
 from ._compiling import (
     as_start_of_graph,
@@ -75,10 +76,10 @@ def run_in(scopes: Sequence[Scope | None], function: Callable[..., Any], /, *arg
     try:
         _thread.scopes = (*outer, scope)
         with scope:
-            result = run_in(scopes, function, *args, **kwargs)  # `results_to_be_dropped` looks for this name
-        return result
+            returning.result = run_in(scopes, function, *args, **kwargs)
+        return returning.result
     finally:
-        result = None  # or an error's traceback would keep the graph
+        returning.result = None
         _thread.scopes = outer
 
 

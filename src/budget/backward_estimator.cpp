@@ -299,15 +299,18 @@ bool BackwardEstimator::probe(const Entry& entry, const plan::Trace& trace, c10:
   std::optional<NodeBytes>& bytes = found->second;
   // One that was stopped in forward gets a second chance at the end.
   if (!is_new && (!results.empty() || (bytes && bytes->is_whole()))) return true;
-  // Nothing can stop a formula on an accelerator, so the room is made first: for half of the cautious guess, or for all
-  // of it if gradients and saved tensors must be made up too.
-  if (!device.is_cpu() && !has_room(results.empty() ? most_bytes : most_bytes / 2)) return false;
   std::vector<at::Tensor> incoming(node->num_inputs());
   for (const WeakTensor& weak : results) {
     auto alive = weak.lock();
     const at::Tensor result = alive ? at::Tensor(std::move(alive)) : at::Tensor();
-    if (result.defined() && node_of(result) == node.get()) incoming[result.output_nr()] = result.tensor_data();
+    if (!result.defined() || node_of(result) != node.get() || !is_readable(result)) continue;
+    incoming[result.output_nr()] = result.tensor_data();
   }
+  // Nothing can stop a formula on an accelerator, so the room is made first: for half of the cautious guess, or for all
+  // of it if gradients and saved tensors must be made up too.
+  const bool has_gradient = std::ranges::any_of(incoming, &at::Tensor::defined);
+  if (!device.is_cpu() && !has_room(has_gradient ? most_bytes / 2 : most_bytes)) return false;
+  if (is_running(*node)) return false;  // on another thread, which will wait for the step's lock
   auto measured = probe_node(*node, std::move(incoming), device, has_room);
   if (measured && (!bytes || measured->is_whole() || measured->peak_bytes > bytes->peak_bytes)) {
     bytes = std::move(measured);

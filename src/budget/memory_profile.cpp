@@ -179,9 +179,10 @@ void MemoryProfile::after_backward() {
 std::vector<plan::ValueId> MemoryProfile::values_about_to_leave(const Tape& tape) const {
   std::vector<plan::ValueId> values = cached_casts_;
   const Interpreter* const python = Interpreter::installed();
+  bool has_kept_loss = false;  // one number stays, or else their sum takes its place
   for (const at::Tensor& result : python != nullptr ? python->results_to_be_dropped() : std::vector<at::Tensor>()) {
-    const plan::ValueId value = is_plain(result) && result.dim() > 0 ? tape.value_of(result.storage()) : plan::kNone;
-    if (value != plan::kNone) values.push_back(value);
+    if (!is_plain(result) || (result.dim() == 0 && !std::exchange(has_kept_loss, true))) continue;
+    if (const plan::ValueId value = tape.value_of(result.storage()); value != plan::kNone) values.push_back(value);
   }
   return values;
 }

@@ -126,7 +126,8 @@ class Evictor {
   void load(ValueId value);
   void recompute(ValueId value);
   void try_recompute(ValueId value, bool may_give_up);
-  ValueId later_input_in_the_way(size_t position);
+  bool make_room_for_replay(OpId op);
+  [[nodiscard]] ValueId later_input_in_the_way(size_t position) const;
   [[nodiscard]] bool may_consume(const Op& op) const;
   void replay(OpId id);
   [[nodiscard]] int64_t backward_room(OpId by) const;

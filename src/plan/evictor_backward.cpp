@@ -71,6 +71,7 @@ void Evictor::catch_up(const Plan& plan) {
     for (ValueId value = 0; value < count; ++value) {
       const Liveness::ValueState& state = liveness_[value];
       if (!is_planned(value) || !state.needed || state.in_program || state.stored) continue;
+      if (liveness_.trace().values[value].discarded) continue;  // no plan can hold it
       if (!state.held && !liveness_.eviction_cost(value)) continue;
       lock(locked.emplace_back(value));
       if (!state.held) recompute(value);
@@ -203,7 +204,12 @@ void Evictor::try_recompute(ValueId value, bool may_give_up) {
   try {
     for (; done < batch_.size(); ++done) {
       for (const ValueId input : ops[batch_[done]].inputs) load(input);
-      if (may_give_up && (in_the_way = later_input_in_the_way(done)) != kNone) break;
+      // The search is linear in the batch, so it is made once.
+      if (may_give_up && !make_room_for_replay(batch_[done])) {
+        may_give_up = false;
+        in_the_way = later_input_in_the_way(done);
+        if (in_the_way != kNone) break;
+      }
       replay(batch_[done]);
       unlock_inputs(batch_[done]);
     }
@@ -216,12 +222,15 @@ void Evictor::try_recompute(ValueId value, bool may_give_up) {
   review_changed();
 }
 
-ValueId Evictor::later_input_in_the_way(size_t position) {
+bool Evictor::make_room_for_replay(OpId op) {
+  const int64_t bytes = replay_bytes(liveness_.trace(), op, may_consume(liveness_.trace().ops[op]));
+  evict_for(bytes);
+  return live_bytes() + bytes <= level_bytes();
+}
+
+ValueId Evictor::later_input_in_the_way(size_t position) const {
   const Trace& trace = liveness_.trace();
   const OpId op = batch_[position];
-  const int64_t bytes = replay_bytes(trace, op, may_consume(trace.ops[op]));
-  evict_for(bytes);
-  if (live_bytes() + bytes <= level_bytes()) return kNone;
   for (const OpId later : std::span(batch_).subspan(position + 1)) {
     for (const ValueId input : trace.ops[later].inputs) {
       const Liveness::ValueState& state = liveness_[input];

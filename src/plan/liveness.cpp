@@ -212,7 +212,8 @@ void Liveness::propagate(ValueId changed) {
       ValueState& read = values_[input];
       read.needed_readers += more_needed;
       read.pending_readers += more_pending;
-      if (more_pending < 0 && read.held && !read.wanted() && read.producer != kNone) to_review_.push_back(input);
+      if (more_pending < 0 && read.held && !read.wanted() && (read.producer != kNone || read.bytes > 0))
+        to_review_.push_back(input);
       to_update_.push_back(input);
     }
   }

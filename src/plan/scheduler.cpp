@@ -173,7 +173,6 @@ void Scheduler::begin_backward() {
       state.evictor.evict_unsaved(/*only_unwanted=*/true);  // no replay will want these, and plain PyTorch frees them
     }
     state.target = choose_backward_target(state.evictor);
-    if (!state.target.is_stated && catch_up()) state.target = choose_backward_target(state.evictor);
     state.ops_when_target_chosen = state.now();
   }
   state.evictor.begin_backward(state.target);

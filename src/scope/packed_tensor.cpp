@@ -45,6 +45,9 @@ at::Tensor PackedTensor::unpack() {
     c10::GradMode::set_enabled(false);  // until `ordinary` goes
   }
   at::Tensor tensor = step_->unpack(entry.id, is_recorded);
+  // A sharded weight is there for its backward, but not for a probe, which then fails.
+  TORCH_CHECK(!is_probing() || is_readable(tensor.defined() ? tensor : entry.tensor),
+              "slimgrad: a saved tensor has no memory.");
   if (!tensor.defined()) return entry.tensor;
   if (version_) version_->share_counter_with(tensor);
   return tensor;

@@ -19,7 +19,10 @@ void Step::plan_backward() {
     if (tape_->is_budget_check_due() || !backward_has_chosen_inputs()) {
       memory_.estimate_backward(*tape_, MemoryProfile::Outlook::kStarted);
       // A guess that can't be met would make backward give up on the budget, although it may well fit.
-      if (!tape_->backward_fits()) memory_.estimate_backward(*tape_, MemoryProfile::Outlook::kStartedLeast);
+      if (!tape_->backward_fits()) {
+        memory_.estimate_backward(*tape_, MemoryProfile::Outlook::kStartedLeast);
+        if (!tape_->backward_fits()) tape_->catch_up();
+      }
     }
   }
   memory_.observe(false);

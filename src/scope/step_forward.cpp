@@ -60,7 +60,8 @@ Call Step::prepare(const OpRule& rule, const c10::OperatorHandle* op, Arguments 
 }
 
 void Step::probe_latest() {
-  if (has_budget_ && !is_finished_ && !match_.is_exact() && !is_in_backward()) memory_.probe_latest(*tape_);
+  if (has_budget_ && !is_finished_ && !match_.is_exact() && !is_in_backward() && running_backward_ == BackwardId::kNone)
+    memory_.probe_latest(*tape_);
 }
 
 void Step::abandon(Call& call) {

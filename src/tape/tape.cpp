@@ -359,6 +359,16 @@ plan::OpId Tape::commit(Call& call, Arguments results, c10::ArrayRef<Saved*> sav
 
 // Backward.
 
+bool Tape::catch_up() {
+  try {
+    if (!scheduler_.catch_up()) return false;
+  } catch (const c10::OutOfMemoryError&) {  // a replay that fails changes nothing
+    return false;
+  }
+  finish_offloading();
+  return true;
+}
+
 void Tape::end_loans() {
   for (const Lent& lent : std::exchange(lent_, {})) {
     c10::StorageImpl* const storage = storage_of(lent.storage);

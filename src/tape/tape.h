@@ -118,7 +118,7 @@ class Tape {
   }
   void evict_unsaved() { scheduler_.evict_unsaved(); }
   void assume_released(std::span<const plan::ValueId> values) { scheduler_.assume_released(values); }
-  bool catch_up() { return scheduler_.catch_up(); }
+  bool catch_up();
   void begin_backward() { scheduler_.begin_backward(); }
   void set_baseline(plan::OpId op, const plan::Baseline& baseline) { scheduler_.baseline(op) = baseline; }
   void set_backwards(plan::Backwards backwards) { scheduler_.set_backwards(std::move(backwards)); }

@@ -58,6 +58,13 @@ GraphNode* node_of(const at::Tensor& result) {
   return torch::autograd::impl::grad_fn_unsafe(result.is_view() ? at::Tensor(result._base()) : result);
 }
 
+bool is_running(GraphNode& node) {
+  struct Access : GraphNode {
+    static auto mutex() { return &Access::mutex_; }
+  };
+  return !std::unique_lock(node.*Access::mutex(), std::try_to_lock).owns_lock();
+}
+
 std::string kind_of(const GraphNode& node) {
   std::string name = node.name();
   name.resize(std::min(name.size(), name.rfind("Backward")));

@@ -25,6 +25,9 @@ at::Tensor leaf_summed_at(const GraphEdge& edge);
 /// would change the order of backward.
 GraphNode* node_of(const at::Tensor& result);
 
+/// Whether some thread is in the formula of one of PyTorch's own nodes.
+bool is_running(GraphNode& node);
+
 /// "Addmm" for AddmmBackward0.
 std::string kind_of(const GraphNode& node);
 

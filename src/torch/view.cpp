@@ -101,4 +101,10 @@ at::Tensor flat_view(c10::Storage storage, at::ScalarType dtype) {
   return tensor;
 }
 
+bool is_readable(const at::Tensor& tensor) {
+  if (!tensor.defined() || !is_plain(tensor) || tensor.numel() == 0) return true;
+  const View view(tensor);
+  return view.begin_byte() + view.span_bytes() <= bytes_of(tensor.storage());
+}
+
 }  // namespace slimgrad::detail

@@ -63,6 +63,9 @@ c10::Storage copy_storage(const c10::Storage& storage, int64_t begin, int64_t by
 /// The whole of `storage` as a 1-D tensor.
 at::Tensor flat_view(c10::Storage storage, at::ScalarType dtype);
 
+/// False if its storage has been shrunk under it, as FSDP does to free a weight.
+bool is_readable(const at::Tensor& tensor);
+
 inline int64_t bytes_of(const c10::Storage& storage) {
   return static_cast<int64_t>(storage.nbytes());
 }

@@ -289,6 +289,47 @@ TEST(Scheduler, ChecksTheBudgetAtOnceAfterALargeCallOrALowerBudget) {
   EXPECT_TRUE(program.scheduler.is_budget_check_due());
 }
 
+TEST(Scheduler, EvictsAnAnchorLastUnlessItAnchorsNoMoreThanItself) {
+  Program program({Goal::Kind::kBudget, 8 * kMiB});
+  const auto anchor_of = [&](int dependents) {
+    const ValueId anchor = program.run({.baseline = {.forward_bytes = kMiB}});
+    for (int i = 0; i < dependents; ++i) program.save_and_release(program.map(anchor));
+    program.scheduler.on_program_release(anchor);
+    return anchor;
+  };
+  EXPECT_TRUE(program.freed.contains(anchor_of(1)));
+  const ValueId anchor = anchor_of(3);
+  EXPECT_EQ(program.scheduler.held_bytes(), 4 * kMiB);  // no more than the four saved values
+  EXPECT_TRUE(program.scheduler.make_room(6 * kMiB));
+  EXPECT_FALSE(program.freed.contains(anchor));
+}
+
+TEST(Scheduler, CatchesUpWithAValueWhoseReplayHasNoRoomInBackward) {
+  Program program({Goal::Kind::kBudget, 8 * kMiB});
+  const ValueId source = program.scheduler.add_source();
+  const ValueId wide = program.run({.inputs = {source}, .replayable = true, .seconds = 1, .workspace_bytes = 5 * kMiB});
+  program.scheduler.on_program_release(source);
+  program.save_and_release(wide);
+  program.run({});
+  ASSERT_TRUE(program.scheduler.make_room(8 * kMiB));
+  program.scheduler.baseline(program.producer(wide)) = {6 * kMiB, 4 * kMiB, 5 * kMiB};
+  EXPECT_FALSE(program.scheduler.backward_fits());
+  EXPECT_TRUE(program.scheduler.catch_up());
+  EXPECT_EQ(program.replayed, std::vector{program.producer(wide)});
+  EXPECT_TRUE(program.scheduler.backward_fits());
+}
+
+TEST(Scheduler, ForeseesASecondBackward) {
+  Program program({Goal::Kind::kBudget, 8 * kMiB});
+  const ValueId value = program.map_source();
+  program.save_and_release(value);
+  program.scheduler.baseline(program.producer(value)).backward_bytes = 5 * kMiB;
+  program.scheduler.set_backwards({.repeat = true, .later_bytes = {2 * kMiB}});
+  EXPECT_TRUE(program.scheduler.backward_fits());
+  program.scheduler.set_backwards({.repeat = true, .later_bytes = {3 * kMiB}});
+  EXPECT_FALSE(program.scheduler.backward_fits());
+}
+
 TEST(Scheduler, RecordsTheSizeOfASourceButNeverCountsItAsHeld) {
   Program program({Goal::Kind::kBudget, 0});
   const ValueId weight = program.scheduler.add_source(8 * kMiB);

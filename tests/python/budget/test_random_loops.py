@@ -7,33 +7,44 @@ import random_loops
 
 import slimgrad
 
-
-def settle(program, budget):
-    """Follows the errors' advice. Returns the budgets that were tried, and the peaks under the last."""
-    budgets = [budget]
-    while True:
-        try:
-            return budgets, program.peaks(budgets[-1])
-        except slimgrad.BudgetError as error:
-            assert error.needed_bytes > budgets[-1]
-            budgets.append(error.needed_bytes)
+# A step that overshoots warns, and the refusal of the next one would hide that.
+pytestmark = pytest.mark.filterwarnings("error:slimgrad")
 
 
-@pytest.mark.filterwarnings("ignore:slimgrad")
-def test_any_budget_is_met_or_refused_with_one_that_is(full, one_thread):
-    refusals = []
-    for seed in range(200 if full else 24):
-        program = random_loops.generate(seed)
-        plain = max(program.peaks())
-        assert max(program.peaks(None)) <= plain, seed
+@pytest.fixture
+def programs(full, one_thread):
+    """Each with its seed and plain PyTorch's peak."""
+    generated = ((seed, random_loops.generate(seed)) for seed in range(200 if full else 24))
+    return ((seed, program, max(program.peaks())) for seed, program in generated)
+
+
+def test_any_budget_is_met_or_refused_with_one_that_is(programs):
+    refusals = 0
+    for seed, program, plain in programs:
         rng = random.Random(seed)
         for budget in (1024, int(rng.uniform(0.2, 0.7) * plain), int(rng.uniform(0.7, 1.2) * plain)):
-            budgets, peaks = settle(program, budget)
-            refusals.append(len(budgets) - 1)
-            # Forward can't know that its graph will be retained, which the manual lists as a limit.
-            allowance = 1.25 if program.loop == "several losses" else 1
-            assert max(peaks) <= allowance * budgets[-1], (seed, budgets, peaks)
-            assert budgets[-1] == budget or budgets[-1] <= 1.05 * allowance * plain, (seed, budgets, plain)
-    # The advice comes from a forecast of greedy choices, which a real step doesn't always repeat.
-    assert max(refusals) <= 2
-    assert refusals.count(2) <= 0.05 * len(refusals) < refusals.count(0)
+            try:
+                assert max(program.peaks(budget)) <= budget, seed
+            except slimgrad.BudgetError as error:
+                refusals += budget > 1024
+                needed = error.needed_bytes
+            else:
+                continue
+            assert budget < needed <= 1.001 * plain, seed
+            assert max(program.peaks(needed)) <= needed, seed
+    assert refusals > 0
+
+
+def test_what_min_reaches_is_accepted_and_the_advice_is_close_to_it(programs):
+    for seed, program, plain in programs:
+        least = max(program.peaks("min"))
+        assert max(program.peaks(least)) <= least <= plain, seed
+        with pytest.raises(slimgrad.BudgetError) as refusal:
+            program.peaks(1024)
+        assert refusal.value.needed_bytes <= 1.07 * least, seed
+
+
+def test_no_budget_and_an_ample_one_take_no_more_than_plain(programs):
+    for seed, program, plain in programs:
+        for budget in (None, 10 * plain):
+            assert max(program.peaks(budget)) <= plain, seed

@@ -30,6 +30,7 @@ OPERATORS = {
     # In 16 bits, the CPU scatters in float32.
     "gather": lambda h: h.gather(1, PICKS),
     "index_select": lambda h: h.index_select(1, LABELS),
+    "scatter": lambda h: h.scatter(1, PICKS, h[:, :4]),
     "sort": lambda h: h.sort().values,
     "top_k": lambda h: h.topk(4).values,
     "max_of_rows": lambda h: h.max(1).values,
@@ -43,6 +44,7 @@ OPERATORS = {
     "index_put": lambda h: h.index_put((LABELS % ROWS,), h),
     "accumulating_index_put": lambda h: h.index_put((LABELS % ROWS,), h, accumulate=True),
     "group_norm": lambda h: F.group_norm(image(h), 4),
+    "relu": torch.relu,
     "masked_fill": lambda h: h.masked_fill(MASK, 0),
     "convolution": lambda h: F.conv2d(image(h), frozen(h, 64, 64, 3, 3)),
     "permuted_norm": lambda h: F.layer_norm(h.view(8, 256, 128).mT, (256,)),
@@ -55,6 +57,9 @@ OPERATORS = {
     "classes_in_the_middle": lambda h: F.cross_entropy(h.view(2, -1, COLUMNS).mT, LABELS.view(2, -1)),
     "frozen_convolution": lambda h: F.conv2d(image(h).tanh(), frozen(h, 8, 64, 1, 1)),
     "padding": lambda h: F.pad(h.tanh(), (1, 1), "reflect"),
+    # Views are never probed.
+    "overlapping_windows": lambda h: h.as_strided((ROWS - 1, 2 * COLUMNS), (COLUMNS, 1)),
+    "frames": lambda h: h.view(-1).unfold(0, 4, 2),
 }
 
 
@@ -80,9 +85,9 @@ def plains_peak(*arguments):
 def test_a_first_step_is_within_its_budget_or_refused_and_plains_peak_is_enough(name, dtype, one_thread):
     plain = plains_peak(OPERATORS[name], dtype)
     for budget in (None, "min"):
-        assert peak_with(slimgrad.Scope(budget), OPERATORS[name], dtype) <= 1.01 * plain
-    assert peak_with(slimgrad.Scope(int(1.02 * plain)), OPERATORS[name], dtype) <= 1.02 * plain
-    for budget in (int(share * plain) for share in (0.5, 0.6, 0.7, 0.8, 0.9)):
+        assert peak_with(slimgrad.Scope(budget), OPERATORS[name], dtype) <= plain
+    assert peak_with(slimgrad.Scope(int(1.001 * plain)), OPERATORS[name], dtype) <= 1.001 * plain
+    for budget in (int(share * plain) for share in (0.5, 0.6, 0.7, 0.8, 0.87, 0.97)):
         with contextlib.suppress(slimgrad.BudgetError):
             assert peak_with(slimgrad.Scope(budget), OPERATORS[name], dtype) <= budget
     assert torch.backends.mkldnn.enabled  # `bmm` turns it off if it catches an error from an allocation
@@ -94,7 +99,11 @@ def test_the_advised_budget_works(name, dtype, one_thread):
     with pytest.raises(slimgrad.BudgetError) as refusal:
         peak_with(slimgrad.Scope("64KiB"), OPERATORS[name], dtype)
     needed = refusal.value.needed_bytes
-    assert peak_with(slimgrad.Scope(needed), OPERATORS[name], dtype) <= needed
+    assert (
+        peak_with(slimgrad.Scope(needed), OPERATORS[name], dtype)
+        <= needed
+        <= 1.001 * plains_peak(OPERATORS[name], dtype)
+    )
 
 
 @pytest.mark.parametrize("name", ["gather", "convolution"])
