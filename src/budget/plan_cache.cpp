@@ -104,7 +104,8 @@ void CachedTrace::refute_proof() {
 }
 
 void PlanCache::add(const std::vector<Signature>& signatures, const plan::Trace& trace,
-                    std::span<const plan::Baseline> measured, const std::vector<ModulePath>& modules) {
+                    std::span<const plan::Baseline> measured, const std::vector<ModulePath>& modules,
+                    int64_t peak_bytes) {
   const std::scoped_lock lock(mutex_);
   ++measured_steps_;
   const auto same = std::ranges::find_if(traces_, [&](const auto& cached) {
@@ -130,6 +131,7 @@ void PlanCache::add(const std::vector<Signature>& signatures, const plan::Trace&
     }
     cached = std::make_shared<CachedTrace>(signatures, std::move(merged), modules);
   }
+  cached->last_peak_bytes = peak_bytes;
   traces_.push_front(std::move(cached));
   if (traces_.size() > kMostCachedTraces) traces_.pop_back();
 }
@@ -168,6 +170,14 @@ bool PlanMatch::advance(const plan::Goal& goal) {
   const bool had_match = best_ != nullptr;
   best_ = candidates_.empty() ? nullptr : *found;
   return had_match || best_;
+}
+
+void PlanMatch::give_up_if_worse_than_none(const plan::Goal& goal) {
+  if (!exact_ || goal.kind != plan::Goal::Kind::kBudget || best_->last_peak_bytes > goal.budget_bytes) return;
+  if (plan_for(goal)->peak_bytes <= goal.budget_bytes) return;
+  candidates_.clear();
+  best_ = nullptr;
+  exact_ = false;
 }
 
 std::shared_ptr<const plan::Plan> PlanMatch::plan_for(const plan::Goal& goal) const {

@@ -53,7 +53,8 @@ class CachedTrace {
 
   const std::vector<Signature> signatures;
   const plan::Trace trace;
-  const std::vector<ModulePath> modules;  ///< By operator.
+  const std::vector<ModulePath> modules;     ///< By operator.
+  std::atomic<int64_t> last_peak_bytes = 0;  ///< Of the latest such step.
 
  private:
   [[nodiscard]] bool serves(const plan::Goal& goal) const;
@@ -71,7 +72,7 @@ class PlanCache {
  public:
   /// Takes in a step. One with the same signature stays, with its plan, unless this one needed more memory.
   void add(const std::vector<Signature>& signatures, const plan::Trace& trace, std::span<const plan::Baseline> measured,
-           const std::vector<ModulePath>& modules);
+           const std::vector<ModulePath>& modules, int64_t peak_bytes);
   /// How often that has been called.
   [[nodiscard]] int64_t measured_steps() const { return measured_steps_; }
 
@@ -102,6 +103,10 @@ class PlanMatch {
 
   /// Looks for the best match of the operators so far. Returns whether it, or its being exact, has changed.
   bool advance(const plan::Goal& goal);
+
+  /// Measured baselines are a little cautious, so a plan may fail a budget that the step itself has just met. Then this
+  /// gives up the match for good, and the step runs as a first one again.
+  void give_up_if_worse_than_none(const plan::Goal& goal);
 
   /// The plan of the best match. Null if no cached trace has these operators.
   [[nodiscard]] std::shared_ptr<const plan::Plan> plan_for(const plan::Goal& goal) const;

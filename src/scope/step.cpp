@@ -123,6 +123,7 @@ void Step::follow_limit() {
 }
 
 void Step::follow_match() {
+  match_.give_up_if_worse_than_none(tape_->goal());
   is_known_ = match_.is_exact();
   tape_->follow(match_.plan_for(tape_->goal()), match_.is_exact());
   if (!device_.is_cpu()) memory_.follow(has_retained_graph_ ? std::nullopt : find_precedent());
@@ -309,7 +310,7 @@ void Step::finish_locked() {
         std::min(plan::share_of(tape_->goal().budget_bytes, kMarginShare), kMostMarginBytes)};
     match_.best()->set_proof(has_fit ? std::make_shared<const CachedTrace::Proof>(proof) : nullptr);
   }
-  plans_.add(match_.signatures(), tape_->trace(), measured, modules_);
+  plans_.add(match_.signatures(), tape_->trace(), measured, modules_, reported_peak_bytes_);
 }
 
 }  // namespace slimgrad::detail

@@ -129,8 +129,9 @@ def test_a_probe_does_not_read_a_weight_that_has_been_sharded_since():
 
 
 def test_losses_that_a_block_leaves_apart_are_refused_with_the_way_out():
+    model = Blocks()
+
     def step(budget):
-        model = Blocks()
         with slimgrad.Scope(budget):
             losses = [part.square().mean() for part in model(X).chunk(2)]
         while losses:

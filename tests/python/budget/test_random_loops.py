@@ -1,5 +1,6 @@
 """For any budget, the profiler's peak is within it, or forward raises BudgetError with a number that works."""
 
+import contextlib
 import random
 
 import pytest
@@ -42,6 +43,16 @@ def test_what_min_reaches_is_accepted_and_the_advice_is_close_to_it(programs):
         with pytest.raises(slimgrad.BudgetError) as refusal:
             program.peaks(1024)
         assert refusal.value.needed_bytes <= 1.07 * least, seed
+
+
+def test_a_later_step_meets_the_budget_that_the_first_one_met(one_thread):
+    program = random_loops.Program(["sort"] * 3, 2, [384] * 3, "several losses", keeps_gradients=False)
+    plain, met = max(program.peaks()), 0
+    for budget in (int(share / 100 * plain) for share in range(44, 54)):
+        with contextlib.suppress(slimgrad.BudgetError):
+            assert max(program.peaks(budget)) <= budget
+            met += 1
+    assert met > 0
 
 
 def test_no_budget_and_an_ample_one_take_no_more_than_plain(programs):
