@@ -16,9 +16,9 @@ bool are_distinct(const at::Tensor& indices) {
   const OwnOperatorsGuard own;
   const at::Tensor numbers = indices.to(at::kLong).contiguous();
   const std::span positions(numbers.const_data_ptr<int64_t>(), static_cast<size_t>(numbers.numel()));
-  const auto [least, most] = std::ranges::minmax(positions);
+  const int64_t least = std::ranges::min(positions);
   if (least < 0) return false;
-  std::vector<bool> is_taken(most - least + 1);
+  std::vector<bool> is_taken(std::ranges::max(positions) - least + 1);
   return std::ranges::none_of(positions, [&](int64_t position) {
     const bool was_taken = is_taken[position - least];
     is_taken[position - least] = true;
