@@ -89,8 +89,8 @@ bool Deferred::try_view(const OperatorCall& call) {
 bool Deferred::may_write(const at::Tensor& tensor, const Expression& result) const {
   const Expression& whole = *base().expression_;
   const bool gains_history = !base_.defined() && !whole.needs_gradient;
-  const bool is_for_probe = whole.needs_gradient == result.needs_gradient && (!is_detached_ || !whole.needs_gradient);
-  if (!(gains_history || is_for_probe) || (tensor.is_inference() && !c10::InferenceMode::is_enabled())) return false;
+  const bool keeps_history = whole.needs_gradient == result.needs_gradient && (!is_detached_ || !whole.needs_gradient);
+  if (!(gains_history || keeps_history) || (tensor.is_inference() && !c10::InferenceMode::is_enabled())) return false;
   return tensor.is_contiguous() && tensor.numel() == whole.whole().numel() && may_be_written_in_place(tensor);
 }
 
