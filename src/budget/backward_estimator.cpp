@@ -92,6 +92,21 @@ class DryRun {
     return states_[&node].producers == 0 && node.num_inputs() == 1 && incoming_gradient(node, 0).sizes.empty();
   }
 
+  /// The nodes, of those that `discover` returned, that the earliest loss leads to and no other does.
+  std::vector<GraphNode*> of_first_loss_alone(c10::ArrayRef<GraphNode*> nodes) {
+    const auto first = std::find_if(nodes.rbegin(), nodes.rend(), [&](GraphNode* node) { return is_loss(*node); });
+    ska::flat_hash_set<GraphNode*> of_others;
+    std::vector<GraphNode*> alone;
+    for (GraphNode* node : nodes) {
+      if (node == *first || (states_[node].producers > 0 && of_others.count(node) == 0)) {
+        alone.push_back(node);
+        continue;
+      }
+      for (const auto& edge : node->next_edges()) of_others.insert(edge.function.get());
+    }
+    return alone;
+  }
+
   /// Leaves out the nodes, of those that `discover` returned, from which no gradient goes where one is wanted.
   void prune(c10::ArrayRef<GraphNode*> nodes, const BackwardEstimator::LeafFilter& filter) {
     bool selects_some = false;
@@ -318,6 +333,12 @@ bool BackwardEstimator::probe(const Entry& entry, const plan::Trace& trace, c10:
   return bytes && bytes->is_whole();
 }
 
+bool BackwardEstimator::probe_each(c10::ArrayRef<Entry> entries, const plan::Trace& trace, int64_t least_bytes,
+                                   c10::Device device, c10::function_ref<bool(int64_t)> has_room) {
+  const auto fails = [&](const Entry& entry) { return !probe(entry, trace, {}, least_bytes, device, has_room); };
+  return std::ranges::count_if(entries, fails) == 0;
+}
+
 void BackwardEstimator::probe_latest(const plan::Trace& trace, int64_t least_bytes, c10::Device device,
                                      c10::function_ref<bool(int64_t)> has_room) {
   if (latest_results_.empty()) return;
@@ -327,14 +348,12 @@ void BackwardEstimator::probe_latest(const plan::Trace& trace, int64_t least_byt
 
 bool BackwardEstimator::probe_all(const plan::Trace& trace, int64_t least_bytes, c10::Device device,
                                   c10::function_ref<bool(int64_t)> has_room) {
-  const auto fails = [&](const Entry& entry) { return !probe(entry, trace, {}, least_bytes, device, has_room); };
-  return std::ranges::count_if(nodes_, fails) == 0;
+  return probe_each(nodes_, trace, least_bytes, device, has_room);
 }
 
 bool BackwardEstimator::probe_stopped(const plan::Trace& trace, c10::Device device,
                                       c10::function_ref<bool(int64_t)> has_room) {
-  const auto fails = [&](const Entry& entry) { return !probe(entry, trace, {}, /*least_bytes=*/0, device, has_room); };
-  return std::ranges::count_if(std::exchange(stopped_, {}), fails) == 0;
+  return probe_each(std::exchange(stopped_, {}), trace, /*least_bytes=*/0, device, has_room);
 }
 
 BackwardEstimator::Estimate BackwardEstimator::estimate(const plan::Trace& trace, Caution caution,
@@ -354,6 +373,10 @@ BackwardEstimator::Estimate BackwardEstimator::estimate(const plan::Trace& trace
   DryRun run(caution, paged_weights_);
   const std::vector<GraphNode*> nodes = run.discover(std::move(roots), start_);
   const int64_t loss_count = std::ranges::count_if(nodes, [&](GraphNode* node) { return run.is_loss(*node); });
+  std::vector<bool> is_of_first_loss_alone(loss_count > 1 ? op_count : 0);
+  for (GraphNode* node : loss_count > 1 ? run.of_first_loss_alone(nodes) : std::vector<GraphNode*>()) {
+    if (const auto found = ops.find(node); found != ops.end()) is_of_first_loss_alone[found->second->op] = true;
+  }
   run.prune(nodes, filter);
   plan::OpId current = op_count - 1;
   std::vector<int64_t> made_bytes(op_count, -1);
@@ -381,7 +404,7 @@ BackwardEstimator::Estimate BackwardEstimator::estimate(const plan::Trace& trace
   for (plan::OpId op = 0; op < op_count; ++op) {
     if (made_bytes[op] >= 0) bytes[op].unmade = std::min(run.made_bytes(), run.live_bytes()) - made_bytes[op];
   }
-  return {std::move(bytes), run.accumulated_bytes(), loss_count};
+  return {std::move(bytes), run.accumulated_bytes(), loss_count, std::move(is_of_first_loss_alone)};
 }
 
 }  // namespace slimgrad::detail

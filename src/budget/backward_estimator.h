@@ -38,6 +38,8 @@ class BackwardEstimator {
     int64_t accumulated_bytes = 0;
     /// The single numbers that need a gradient and that nothing is computed from.
     int64_t loss_count = 0;
+    /// With several of those, by operator: whether only the earliest is computed from it.
+    std::vector<bool> is_of_first_loss_alone;
   };
 
   /// Tells the leaves by which a backward differentiates. If it is null or selects none, that is all of them.
@@ -76,6 +78,8 @@ class BackwardEstimator {
   /// Returns false if it has tried to run the node's formula, and that didn't come to its end.
   bool probe(const Entry& entry, const plan::Trace& trace, c10::ArrayRef<WeakTensor> results, int64_t least_bytes,
              c10::Device device, c10::function_ref<bool(int64_t)> has_room);
+  bool probe_each(c10::ArrayRef<Entry> entries, const plan::Trace& trace, int64_t least_bytes, c10::Device device,
+                  c10::function_ref<bool(int64_t)> has_room);
 
   GraphMark start_;
   std::vector<Entry> nodes_;

@@ -89,23 +89,21 @@ int64_t find_needed_bytes(Tape& tape, MemoryProfile& memory, const ScopeOptions&
 bool may_fit_budget(Tape& tape, MemoryProfile& memory, bool forward_counts, bool has_trained, bool may_run_kernels) {
   if (forward_counts && !forward_fits(tape, memory)) return false;
   if (!tape.is_budget_check_due()) return true;
-  const auto estimate = [&] {
+  const auto fits_as_it_is = [&] {
     memory.estimate_backward(tape, has_trained ? MemoryProfile::Outlook::kLeast : MemoryProfile::Outlook::kInputsAlone);
+    return tape.backward_fits();
   };
-  const auto fits = [&] {
-    estimate();
-    return tape.backward_fits() || (may_run_kernels && tape.catch_up());
-  };
+  const auto catches_up = [&] { return may_run_kernels && tape.catch_up(); };
   // A node that is running holds its own lock, so none can be probed.
-  if (is_in_backward()) return fits();
+  if (is_in_backward()) return fits_as_it_is() || catches_up();
   const bool has_probed_all = !may_run_kernels || memory.probe_stopped(tape);
-  estimate();
-  if (tape.backward_fits()) return true;
+  if (fits_as_it_is()) return true;
   const AsBackwardBegins assumed(tape, memory);
-  if (const bool is_within = fits(); is_within || has_probed_all) return is_within;
+  if ((!tape.trace().leaving.empty() && fits_as_it_is()) || catches_up()) return true;
+  if (has_probed_all) return false;
   tape.evict_unsaved();  // or the step might be refused for a guess
   memory.probe_all(tape, tape.goal().budget_bytes);
-  return fits();
+  return fits_as_it_is() || catches_up();
 }
 
 BudgetError budget_error(Tape& tape, MemoryProfile& memory, std::span<const ModulePath> modules,

@@ -193,7 +193,8 @@ plan::Backwards MemoryProfile::expected_backwards(const BackwardEstimator::Estim
       is_in_backward() ? is_retained && outlook != Outlook::kStartedLeast : expects_backward_for_each_loss_;
   if (estimate.loss_count < 2 || !(is_one_for_each_loss || outlook == Outlook::kSafe))
     return {.last_retains_graph = is_retained};
-  plan::Backwards backwards{.repeat = true, .last_retains_graph = estimate.loss_count > 2};
+  plan::Backwards backwards{
+      .repeat = true, .last_retains_graph = estimate.loss_count > 2, .left_behind = estimate.is_of_first_loss_alone};
   for (const BackwardEstimator::Bytes& bytes : estimate.by_op) backwards.later_bytes.push_back(bytes.unmade);
   return backwards;
 }

@@ -309,7 +309,9 @@ bool Evictor::evict_as_last_resort() {
   while (!too_large_.empty()) {
     const ValueId value = too_large_.back();
     too_large_.pop_back();
-    if (liveness_[value].held && may_evict(value) && !is_anchor(value) && try_evict(value)) return true;
+    if (!liveness_[value].held || !may_evict(value) || is_anchor(value) || !try_evict(value)) continue;
+    if (passed_ != kNever) has_gambled_ = true;
+    return true;
   }
   return evict_anchor(/*only_if_useless=*/false);
 }

@@ -38,6 +38,7 @@ class Evictor {
  public:
   Evictor(const Trace& trace, Executor& executor, const Goal& goal);
 
+  [[nodiscard]] Executor& executor() const { return *executor_; }
   void set_executor(Executor& executor) { executor_ = &executor; }
   void set_goal(const Goal& goal);
   void follow(std::shared_ptr<const Plan> plan, bool exact);
@@ -64,6 +65,7 @@ class Evictor {
   void on_autograd_release(ValueId value, OpId by);
 
   [[nodiscard]] const Liveness& liveness() const { return liveness_; }
+  [[nodiscard]] bool follows_exact_plan() const { return plan_ != nullptr && exact_; }
   [[nodiscard]] const Goal& goal() const { return goal_; }
   [[nodiscard]] const Policy::Settings& settings() const { return policy_->settings(); }
   /// Whether a backward has passed an operator whose saved values live on: its graph is retained, or wasn't reached.
@@ -73,6 +75,9 @@ class Evictor {
   [[nodiscard]] int64_t forward_peak_bytes() const { return forward_peak_bytes_; }
   /// Whether this backward's replays, done and pending, take longer than its target may cost.
   [[nodiscard]] bool is_thrashing() const;
+  /// Whether backward has evicted a value whose replay has no room when it is due. It may still fit, if the value comes
+  /// back earlier on the way to another.
+  [[nodiscard]] bool has_gambled() const { return has_gambled_; }
   /// The operators walked over and the values reviewed so far.
   [[nodiscard]] int64_t work() const { return liveness_.walked_ops() + reviews_; }
 
@@ -186,6 +191,7 @@ class Evictor {
   int32_t planned_pass_ = 0;    ///< The first since `begin_backward`.
   bool retains_graph_ = false;  ///< Whether a node has run and kept what it saved.
   bool has_skipped_saves_ = false;
+  bool has_gambled_ = false;
   OpId ops_when_pass_began_ = 0;
   std::vector<int32_t> fetched_in_pass_;  ///< By operator: the last pass in which it fetched, or 0.
   double replayed_seconds_ = 0;           ///< In this pass, including the transfers that it has decided on.

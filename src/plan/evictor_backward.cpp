@@ -200,6 +200,9 @@ void Evictor::try_recompute(ValueId value, bool may_give_up) {
     review_changed();
   };
   size_t done = 0;
+  const auto unlock_the_rest = [&] {
+    for (; done < batch_.size(); ++done) unlock_inputs(batch_[done]);
+  };
   ValueId in_the_way = kNone;
   try {
     for (; done < batch_.size(); ++done) {
@@ -214,10 +217,10 @@ void Evictor::try_recompute(ValueId value, bool may_give_up) {
       unlock_inputs(batch_[done]);
     }
   } catch (...) {
-    for (; done < batch_.size(); ++done) unlock_inputs(batch_[done]);
+    unlock_the_rest();
     throw;
   }
-  for (; done < batch_.size(); ++done) unlock_inputs(batch_[done]);
+  unlock_the_rest();
   if (in_the_way != kNone && liveness_[in_the_way].held && may_evict(in_the_way)) try_evict(in_the_way);
   review_changed();
 }

@@ -93,8 +93,8 @@ class Planner {
       if (roomy.peak_bytes <= goal_.budget_bytes) return greedy_plan(goal_);
     }
     std::optional<Plan> best = try_greedy(goal_.budget_bytes);
-    if (peak_without_evictions(*trace_) <=
-        goal_.budget_bytes) {  // then checkpoints would only raise the peak above plain PyTorch's
+    // Where plain PyTorch fits, checkpoints would only raise the peak above its own.
+    if (peak_without_evictions(*trace_) <= goal_.budget_bytes) {
       std::vector<Treatment> as_plain(trace_->values.size(), Treatment::kHold);
       for (size_t id = 0; id < as_plain.size(); ++id) {
         const Value& value = trace_->values[id];

@@ -21,7 +21,7 @@ constexpr double kAmplePressure = 0.0625;
 }  // namespace
 
 struct Scheduler::State {
-  State(Executor& executor, const Goal& goal) : executor(&executor), evictor(trace, executor, goal) {}
+  State(Executor& executor, const Goal& goal) : evictor(trace, executor, goal) {}
 
   [[nodiscard]] OpId now() const { return static_cast<OpId>(trace.ops.size()); }
 
@@ -32,9 +32,7 @@ struct Scheduler::State {
   }
 
   Trace trace;
-  Executor* executor;
   Evictor evictor;
-  bool is_planned = false;
   bool in_backward = false;
   OpId ops_when_target_chosen = 0;
   MemoryTarget target;
@@ -55,7 +53,6 @@ void Scheduler::set_goal(const Goal& goal) {
 }
 
 void Scheduler::follow(std::shared_ptr<const Plan> plan, bool exact) {
-  state_->is_planned = plan != nullptr && exact;
   state_->evictor.follow(std::move(plan), exact);
 }
 
@@ -147,16 +144,17 @@ void Scheduler::assume_released(std::span<const ValueId> values) {
 bool Scheduler::catch_up() {
   Evictor& evictor = state_->evictor;
   const int64_t budget_bytes = evictor.settings().target_bytes;
-  if (!evictor.settings().budget_bytes || state_->is_planned || trace().has_sharded_sources) return false;
+  if (!evictor.settings().budget_bytes || evictor.follows_exact_plan() || trace().has_sharded_sources) return false;
   if (backward_floor_bytes(evictor.liveness()) > budget_bytes) return false;
   Goal goal = evictor.goal();
   for (const Goal::Kind kind : {Goal::Kind::kBudget, Goal::Kind::kLeast}) {
     goal.kind = kind;
     const Plan plan = make_plan(trace(), goal);
-    if (fits_after_catching_up(evictor, plan, state_->executor->live_bytes() - held_bytes())) {
+    if (fits_after_catching_up(evictor, plan, evictor.executor().live_bytes() - held_bytes())) {
       evictor.catch_up(plan);
       return true;
     }
+    if (plan.peak_bytes > budget_bytes) break;  // it is the plan with the least memory already
   }
   return false;
 }

@@ -71,6 +71,7 @@ class DryRun final : public Executor {
     evictor.begin_pass();
     std::vector<ValueId> saved;
     for (OpId op = liveness.op_count() - 1; op >= 0; --op) {
+      if (is_later && liveness.trace().backwards.is_left_behind(op)) continue;
       saved.clear();
       liveness.for_each_saved(op, [&](ValueId value) { saved.push_back(value); });
       std::ranges::reverse(saved);
@@ -88,6 +89,7 @@ class DryRun final : public Executor {
         for (const ValueId value : saved) evictor.on_autograd_release(value, op);
       }
       forecast.thrashes = forecast.thrashes || evictor.is_thrashing();
+      forecast.depends_on_luck = liveness.trace().backwards.repeat && evictor.has_gambled();
       if (limit_bytes != kUnlimited && !forecast.fits(limit_bytes)) return false;
     }
     return true;

@@ -12,6 +12,9 @@ struct Forecast {
   int64_t peak_bytes = 0;
   double replay_seconds = 0;  ///< All time beyond plain PyTorch's: replays, transfers and variants.
   bool thrashes = false;
+  /// Each of several backwards reaches only a part of the graph, so their evictions differ from those simulated. A
+  /// forecast of them must not depend on luck: see `Evictor::has_gambled`.
+  bool depends_on_luck = false;
   /// For each value, what became of it before backward first fetched it or a replay read it. Never Treatment::kEvict.
   std::vector<Treatment> treatments;
   /// Sources are no part of `peak_bytes`. These are all of them, and the most that one operator's forward or backward
@@ -21,7 +24,7 @@ struct Forecast {
   /// Operators recorded, replayed and walked over: what the simulation cost.
   int64_t work = 0;
 
-  [[nodiscard]] bool fits(int64_t bytes) const { return peak_bytes <= bytes && !thrashes; }
+  [[nodiscard]] bool fits(int64_t bytes) const { return peak_bytes <= bytes && !thrashes && !depends_on_luck; }
 };
 
 /// Runs whole steps of one trace, which outlives it.

@@ -68,9 +68,12 @@ struct Backwards {
   /// By operator, what the second adds to the baselines: the weights' gradients that the first hadn't made by then.
   /// It is empty if the baselines cover both.
   std::vector<int64_t> later_bytes;
+  /// By operator, whether the second doesn't reach it, so that what it saved stays. It is empty if that isn't known.
+  std::vector<bool> left_behind;
 
   [[nodiscard]] bool retain_graph() const { return repeat || last_retains_graph; }
   [[nodiscard]] int64_t later_bytes_at(OpId op) const { return op < std::ssize(later_bytes) ? later_bytes[op] : 0; }
+  [[nodiscard]] bool is_left_behind(OpId op) const { return op < std::ssize(left_behind) && left_behind[op]; }
 };
 
 /// A step has three phases: the operators' forwards, their backwards in reverse, and the optimiser.

@@ -10,7 +10,8 @@ thread_local int scopes_ignored_depth = 0;
 
 }  // namespace
 
-// A scope around the model alone can't tell that the program will drop the model's results, and counts them throughout.
+// A scope around the model alone counts the model's results throughout, unless they go straight into a loss. A forecast
+// can't tell how the program will call the model, so it takes the safe side.
 std::vector<plan::Baseline> expected_baselines(const plan::Trace& trace, std::span<const ModulePath> modules) {
   const auto is_of_model = [](const ModulePath& path) { return path && !path->ends_with("Loss"); };
   const auto after_model =

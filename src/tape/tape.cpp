@@ -36,10 +36,6 @@ void Tape::aim_lower(int64_t bytes) {
   scheduler_.set_goal(lower);
 }
 
-bool Tape::knows_history_of(const c10::Storage& storage) const {
-  return storages_.find(storage_of(storage)) != plan::kNone;
-}
-
 std::string_view Tape::not_replayable_reason(plan::OpId op) const {
   return values_.describe(op).not_replayable_reason;
 }

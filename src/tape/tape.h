@@ -137,7 +137,7 @@ class Tape {
   [[nodiscard]] plan::ValueId value_of(const c10::Storage& storage) const {
     return storages_.find(storage_of(storage));
   }
-  [[nodiscard]] bool knows_history_of(const c10::Storage& storage) const;
+  [[nodiscard]] bool knows_history_of(const c10::Storage& storage) const { return value_of(storage) != plan::kNone; }
 
   [[nodiscard]] std::string_view name_of(plan::OpId op) const { return values_.describe(op).name; }
   [[nodiscard]] std::string_view not_replayable_reason(plan::OpId op) const;

@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import warnings
 
 import pytest
 import random_loops
@@ -46,29 +45,19 @@ def test_what_min_reaches_is_accepted_and_the_advice_is_close_to_it(programs):
         assert refusal.value.needed_bytes <= 1.07 * least, seed
 
 
-SORTS = random_loops.Program(["sort"] * 3, 2, [384] * 3, "several losses", keeps_gradients=False)
-
-
-def accepted_near_the_least(program):
-    """Each budget with its steps' peaks."""
-    plain, found = max(program.peaks()), []
-    for budget in (int(share / 1000 * plain) for share in range(440, 540, 4)):
-        with contextlib.suppress(slimgrad.BudgetError), warnings.catch_warnings(record=True):
-            warnings.simplefilter("always")
-            found.append((budget, program.peaks(budget)))
-    return found
-
-
-def test_a_later_step_meets_the_budget_that_the_first_one_met(one_thread):
-    met = [budget for budget, (first,) in accepted_near_the_least(SORTS._replace(rows=[384])) if first <= budget]
-    assert met
-    for budget in met:
-        assert max(SORTS.peaks(budget)) <= budget
-
-
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="a second backward can differ from its forecast")
-def test_a_second_backward_meets_every_budget_that_is_accepted(one_thread):
-    assert all(first <= budget for budget, (first,) in accepted_near_the_least(SORTS._replace(rows=[384])))
+@pytest.mark.parametrize("seed", [73, 131, 374])  # they sort, and a sort's replay takes much room
+def test_every_step_with_two_backwards_meets_a_budget_that_the_first_accepts(seed, one_thread):
+    program = random_loops.generate(seed)
+    assert program.loop == "several losses"
+    first_step = program._replace(rows=program.rows[:1])
+    (least,), accepted = first_step.peaks("min"), []
+    for budget in (least * percent // 100 for percent in range(80, 101)):
+        with contextlib.suppress(slimgrad.BudgetError):
+            first_step.peaks(budget)
+            accepted.append(budget)
+    assert accepted
+    for budget in accepted:
+        assert max(program.peaks(budget)) <= budget
 
 
 def test_no_budget_and_an_ample_one_take_no_more_than_plain(programs):
