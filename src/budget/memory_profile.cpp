@@ -5,7 +5,6 @@
 #include "torch/autograd_state.h"
 #include "torch/forward_state.h"
 #include "torch/interpreter.h"
-#include "torch/kernel_state.h"
 #include "torch/stack.h"
 
 namespace slimgrad::detail {
@@ -121,7 +120,7 @@ void MemoryProfile::after_forward(const Tape& tape, plan::OpId op, const Call* c
   entries_.push_back({.untracked_bytes = untracked_bytes, .has_saved = call != nullptr && call->has_saved});
   if (call != nullptr && !call->has_saved && tape.device().is_cpu()) {  // Python's numbers live only for the call
     for_each_tensor(call->arguments, [&](const at::Tensor& input) {
-      if (identity_of(input)->is_wrapped_number()) entries_.back().untracked_bytes -= bytes_of(input);
+      if (is_wrapped_number(input)) entries_.back().untracked_bytes -= bytes_of(input);
     });
   }
   if (call != nullptr && call->rule.casts && autocast_caches_cast_of(call->arguments[0].toTensor())) {

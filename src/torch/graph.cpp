@@ -55,7 +55,8 @@ at::Tensor leaf_summed_at(const GraphEdge& edge) {
 }
 
 GraphNode* node_of(const at::Tensor& result) {
-  return torch::autograd::impl::grad_fn_unsafe(result.is_view() ? at::Tensor(result._base()) : result);
+  using torch::autograd::impl::grad_fn_unsafe;
+  return result.is_view() ? grad_fn_unsafe(at::Tensor(result._base())) : grad_fn_unsafe(result);
 }
 
 bool is_running(GraphNode& node) {
