@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "torch/stack.h"
 #include "torch/write_trap.h"
 
 namespace slimgrad::detail {
@@ -71,6 +72,14 @@ void record_stream_unwatched(c10::DispatchKeySet keys, at::Tensor& self, c10::St
   at::_ops::record_stream::redispatch(keys & kBelowBackendSelect, self, stream);
 }
 
+// NCCL's point-to-point calls tell the allocator of their stream directly, and take their pointer only afterwards.
+void communicate_unwatched(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  for_each_tensor(torch::jit::last(*stack, op.schema().arguments().size()), [](const at::Tensor& tensor) {
+    if (tensor.has_storage()) notify_write_listeners(tensor.storage().unsafeGetStorageImpl());
+  });
+  op.redispatchBoxed(keys & kBelowBackendSelect, stack);
+}
+
 // Assigning a tensor's `.data` asks this first. It writes nothing, but whoever saved the tensor must know.
 bool may_assign_data(const at::Tensor& self, const at::Tensor& data) {
   if (self.has_storage()) notify_write_listeners(self.storage().unsafeGetStorageImpl());
@@ -98,6 +107,13 @@ TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
 TORCH_LIBRARY_IMPL(aten, BackendSelect, library) {  // the one key that every call has
   library.impl("_lazy_clone", lazy_clone_unwatched);
   library.impl("record_stream", record_stream_unwatched);
+}
+
+TORCH_LIBRARY_IMPL(c10d, BackendSelect, library) {
+  if constexpr (!kTrapsHoldMemory) return;
+  for (const char* name : {"send", "recv_"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&communicate_unwatched>());
+  }
 }
 
 void notify_write_listeners(c10::StorageImpl* storage) {

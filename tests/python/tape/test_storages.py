@@ -92,3 +92,21 @@ def test_tied_embedding_table_is_not_copied_when_the_output_layer_lets_go_of_it(
         loss.backward()
 
     assert peak_of(step) < table.nbytes // 2
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once")  # that a kernel is replaced
+def test_a_tensor_that_is_sent_has_its_allocators_own_pointer():
+    """NCCL calls the allocator's `recordStream` first, which ignores any other."""
+    looks_shared = []
+
+    def send(tensors, *_):
+        looks_shared.append(torch._C._is_cow_tensor(tensors[0]))
+        raise InterruptedError
+
+    with scope_for("everything"):
+        h = torch.randn(N, N, requires_grad=True).exp()
+    group = torch.distributed.ProcessGroup(0, 1).boxed()
+    with torch.library._scoped_library("c10d", "IMPL") as library, pytest.raises(InterruptedError):
+        library.impl("send", send, "CPU")
+        torch.ops.c10d.send([h.detach()], group, 0, 0)
+    assert looks_shared == [False]
