@@ -2,9 +2,17 @@
 
 #include <algorithm>
 
+#include "plan/liveness.h"
 #include "torch/stack.h"
 
 namespace slimgrad::detail {
+namespace {
+
+// A replay that is pending anyway seems to bring back a batch norm's statistics for free, but without them it can't
+// take its shortcut. So they are kept, if they are this small beside its result.
+constexpr double kMostShareKeptForShortcut = 1.0 / 512;
+
+}  // namespace
 
 Tape::Tape(Options options)
     : device_(options.device),
@@ -265,6 +273,10 @@ void Tape::describe_outputs(const Call& call, const NewValues& outputs, plan::Op
       slot.elements = std::make_unique<View>(output.view);
     } else {
       slot.defined_bytes = output.view.span_bytes();
+    }
+    if (i > 0 && call.rule.shortcut != nullptr && device_.is_cpu() &&
+        output.bytes <= plan::share_of(outputs.records[0].bytes, kMostShareKeptForShortcut)) {
+      scheduler_.pin(value);
     }
     // Outputs with uninitialised bytes can't be hashed, so the first output is hashed now and checked in their place.
     if (is_replayable && (verify_ || slot.elements || (i == 0 && call.rule.undefined_results != 0))) {
