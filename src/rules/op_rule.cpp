@@ -103,6 +103,9 @@ OpRule make_rule(const c10::OperatorHandle& op) {
   rule.may_be_tuned = mentions(schema, "convolution");
   rule.is_profiler_marker = name.starts_with("profiler::");
   rule.has_effects = !rule.is_profiler_marker && has_effects(schema);
+  if (rule.has_out_form) {
+    rule.out_form = c10::Dispatcher::singleton().findSchemaOrThrow(name.substr(0, name.size() - 1).c_str(), "out");
+  }
   rule.generator = argument_index(schema, "generator");
   rule.dropout_probability = argument_index(schema, "dropout_p");
   if (!rule.dropout_probability && op.hasTag(at::Tag::nondeterministic_seeded)) {

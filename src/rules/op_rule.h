@@ -118,6 +118,8 @@ struct OpFacts {
   size_t first_state_result = std::numeric_limits<size_t>::max();
   /// It drops out with a random state of its own on the device, which no generator can rewind.
   bool has_own_random_state = false;
+  /// It works in place, and its overload `out` without the underscore runs the same kernel into other memory.
+  bool has_out_form = false;
   /// Replaces the arguments with the results, faster than the operator, given its results after the first. It returns
   /// false, and changes nothing, where the bits might differ.
   bool (*shortcut)(torch::jit::Stack& stack, at::TensorList later_results) = nullptr;
@@ -165,6 +167,7 @@ struct OpRule : OpFacts {
   bool is_in_place = false;
   /// It counts as writing its first argument, and changes only how that looks at its storage, as `t_` does.
   bool changes_only_shape = false;
+  std::optional<c10::OperatorHandle> out_form;
   std::optional<size_t> generator;
   std::optional<size_t> dropout_probability;
   std::vector<ArgumentUse> uses;  ///< By argument.

@@ -106,6 +106,9 @@ Storages RecordedCall::operator()(ValueLookup lookup) const {
   torch::jit::Stack stack = arguments_from(lookup);
   if (opaque_code_) {
     opaque_code_(stack);
+  } else if (c10::Storage elsewhere = rule_->out_form ? lookup(first_output) : c10::Storage()) {
+    stack.emplace_back(outputs[0].view.of(std::move(elsewhere)));
+    rule_->out_form->callBoxed(stack);
   } else if (!try_shortcut(stack, lookup)) {
     op_->callBoxed(stack);
   }

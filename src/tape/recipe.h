@@ -12,7 +12,8 @@
 namespace slimgrad::detail {
 
 using Storages = c10::SmallVector<c10::Storage, 3>;
-/// Gives the memory of a value. For an output of the operator itself, it gives null unless that is in memory.
+/// Gives the memory of a value. For an output of the operator itself, it gives null unless that is in memory, or unless
+/// an in-place operator is to write there and leave its input as it is.
 using ValueLookup = c10::function_ref<c10::Storage(plan::ValueId)>;
 
 /// Computes an operator's outputs from the values that it reads. It holds none of the program's tensors.

@@ -189,7 +189,8 @@ ValueTable::Operator RecipeWriter::write(const Call& call, Arguments results, co
     return {name, {}, reason};
   }
   op.overwrites = call.overwritten;
-  return {name, record(call, outputs, op.inputs)};
+  const bool can_write_elsewhere = call.rule.out_form && covers_storage(call.arguments[0].toTensor());
+  return {name, record(call, outputs, op.inputs), {}, can_write_elsewhere};
 }
 
 }  // namespace slimgrad::detail

@@ -119,14 +119,17 @@ void ValueTable::replay(plan::OpId op, bool in_place) {
   const plan::Trace& trace = scheduler_.trace();
   const plan::Op& edges = trace.ops[op];
   c10::Storage target;
+  c10::Storage elsewhere;
   if (edges.overwrites != plan::kNone) {
     const c10::Storage& original = read(edges.overwrites, op);
     // A backward that is still running, or the graph of a second derivative, may hold what we unpacked for it.
-    target = in_place && original.use_count() == 1 ? original : copy_storage(original, 0, bytes_of(original));
+    const bool must_stay = !in_place || original.use_count() > 1;
+    if (must_stay && operators_[op].can_write_elsewhere) elsewhere = allocate_storage(bytes_of(original), device_);
+    target = must_stay && !elsewhere ? copy_storage(original, 0, bytes_of(original)) : original;
     if (in_place) slots_[edges.overwrites].held = {};
   }
   Storages results = operators_[op].recipe([&](plan::ValueId value) {
-    if (trace.values[value].producer == op) return slots_[value].held;
+    if (trace.values[value].producer == op) return elsewhere ? elsewhere : slots_[value].held;
     return value == edges.overwrites ? target : read(value, op);
   });
 

@@ -60,6 +60,8 @@ class ValueTable final : public plan::Executor {
     Recipe recipe;
     /// Without a recipe: why not.
     std::string_view not_replayable_reason;
+    /// It works in place, but its recipe can write all of the result to other memory, which spares a copy.
+    bool can_write_elsewhere = false;
   };
 
   /// It only reads `scheduler`, and not before its first value is added.

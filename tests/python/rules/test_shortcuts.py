@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from exactness import assert_exact
+from exactness import assert_exact, scope_for
 
 import slimgrad
 
@@ -62,3 +62,37 @@ def test_without_a_budget_a_batch_norms_statistics_are_kept_for_its_replay():
     training = [event.concrete_inputs[5] for event in run.events() if event.name == "aten::native_batch_norm"]
     assert training.count(True) == 4
     assert training.count(False) >= 2
+
+
+ACTIVATIONS = [F.hardsigmoid, F.hardswish, F.relu6, F.mish, F.silu]
+
+
+def activate(scope, x, activation, part=lambda h: h):
+    """Backward needs both what the activation overwrites and its result."""
+    with scope:
+        h = x.sin() * 3
+        activation(part(h), inplace=True)
+        loss = h.sin().sum()
+        del h
+    return torch.autograd.grad(loss, x)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_in_place_activation_replayed_into_other_memory_has_the_same_bits(activation, dtype):
+    parts = [lambda h: h, lambda h: h.transpose(0, -1), lambda h: h[1:], lambda h: h[::2]]
+    for layout, part in itertools.product(LAYOUTS.values(), parts):
+
+        def program(scope, layout=layout, part=part):
+            return activate(scope, layout(torch.randn(257, 37, 3, 5, dtype=dtype)).requires_grad_(), activation, part)
+
+        assert assert_exact(program, "everything").stats().recomputed_ops >= 2
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_an_in_place_activations_replay_makes_no_copy_of_its_input(activation):
+    x, scope = torch.randn(256, 256, requires_grad=True), scope_for("everything")
+    with torch.profiler.profile(record_shapes=True) as run:
+        activate(scope, x, activation)
+    assert scope.stats().recomputed_bytes == 2 * x.nbytes
+    assert [x.nbytes] not in [event.input_shapes[0] for event in run.events() if event.name == "aten::clone"]
