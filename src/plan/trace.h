@@ -72,7 +72,9 @@ struct Backwards {
   std::vector<bool> left_behind;
 
   [[nodiscard]] bool retain_graph() const { return repeat || last_retains_graph; }
-  [[nodiscard]] int64_t later_bytes_at(OpId op) const { return op < std::ssize(later_bytes) ? later_bytes[op] : 0; }
+  [[nodiscard]] int64_t later_bytes_at(OpId op) const {
+    return op < std::ssize(later_bytes) && !is_left_behind(op) ? later_bytes[op] : 0;
+  }
   [[nodiscard]] bool is_left_behind(OpId op) const { return op < std::ssize(left_behind) && left_behind[op]; }
 };
 

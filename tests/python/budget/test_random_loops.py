@@ -60,6 +60,14 @@ def test_every_step_with_two_backwards_meets_a_budget_that_the_first_accepts(see
         assert max(program.peaks(budget)) <= budget
 
 
+@pytest.mark.parametrize("mixer", ["gelu", "dropout"])
+def test_the_advice_works_where_the_peak_is_in_the_first_of_two_backwards(mixer, one_thread):
+    program = random_loops.Program([mixer], growth=1, rows=[256] * 2, loop="several losses", keeps_gradients=False)
+    with pytest.raises(slimgrad.BudgetError) as refusal:
+        program.peaks(1024)
+    assert max(program.peaks(refusal.value.needed_bytes)) <= refusal.value.needed_bytes
+
+
 def test_no_budget_and_an_ample_one_take_no_more_than_plain(programs):
     for seed, program, plain in programs:
         for budget in (None, 10 * plain):
