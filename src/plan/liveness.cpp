@@ -116,10 +116,11 @@ std::optional<Liveness::EvictionCost> Liveness::eviction_cost(ValueId value) con
   EvictionCost cost{.footprint_bytes = footprint_of(values_[value].producer)};
   bool possible = true;
   walk_ancestors(value, [&](OpId op) {
-    // A pending replay is already paid for, and was found possible when it became pending.
+    // A pending replay is already paid for, and was found possible when it became pending. But it may now have to run
+    // sooner, where there is less room.
+    cost.footprint_bytes = std::max(cost.footprint_bytes, footprint_of(op));
     if (!possible || is_pending_replay(op)) return false;
     cost.seconds += replay_seconds(op);
-    cost.footprint_bytes = std::max(cost.footprint_bytes, footprint_of(op));
     for (const ValueId input : trace_->ops[op].inputs) {
       const ValueState& state = values_[input];
       if (state.stored || is_recomputable(input)) continue;

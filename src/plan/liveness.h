@@ -101,7 +101,7 @@ class Liveness {
     double seconds = 0;           ///< Of the replays that become pending.
     int64_t retained_bytes = 0;   ///< Of the released values that those replays read, and that can't be recomputed.
     ValueId anchor = kNone;       ///< The largest of those.
-    int64_t footprint_bytes = 0;  ///< The most that one of those replays has in memory, with its released inputs.
+    int64_t footprint_bytes = 0;  ///< The most that one replay on the way has in memory, with its released inputs.
   };
   /// The cost of evicting a wanted `value`, or nothing if that would break the invariant.
   [[nodiscard]] std::optional<EvictionCost> eviction_cost(ValueId value) const;

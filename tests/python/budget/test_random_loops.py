@@ -45,9 +45,11 @@ def test_what_min_reaches_is_accepted_and_the_advice_is_close_to_it(programs):
         assert refusal.value.needed_bytes <= 1.07 * least, seed
 
 
-@pytest.mark.parametrize("seed", [73, 131, 374])  # they sort, and a sort's replay takes much room
-def test_every_step_with_two_backwards_meets_a_budget_that_the_first_accepts(seed, one_thread):
+# Their replays take much room: the first three sort, and the others pool.
+@pytest.mark.parametrize(("seed", "layers"), [(73, None), (131, None), (374, None), (219, 2), (753, 2)])
+def test_every_step_with_two_backwards_meets_a_budget_that_the_first_accepts(seed, layers, one_thread):
     program = random_loops.generate(seed)
+    program = program._replace(mixers=program.mixers[:layers])
     assert program.loop == "several losses"
     first_step = program._replace(rows=program.rows[:1])
     (least,), accepted = first_step.peaks("min"), []
