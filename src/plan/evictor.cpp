@@ -33,6 +33,10 @@ void Evictor::follow(std::shared_ptr<const Plan> plan, bool exact) {
   plan_ = std::move(plan);
   exact_ = exact;
   update_policy();
+  if (!follows_exact_plan()) return;
+  // A step is recognised only after its first operators, and the plan may have no use for the anchors that they left.
+  for (size_t i = 0; i < anchors_.size(); ++i) review(anchors_[i]);
+  review_changed();
 }
 
 void Evictor::update_policy() {
@@ -292,7 +296,7 @@ bool Evictor::evict_one(Ceiling ceiling) {
     if (is_anchor(value)) {           // It has become one in the queue.
       review(value);
       if (!liveness_[value].held) return true;
-    } else if (is_for_probe_ && liveness_.next_saver(value, latest_saver_) == latest_saver_) {
+    } else if (is_for_probe_ && is_spared_by_probe(value)) {
       probed_.push_back(value);
     } else if (try_evict(value, ceiling)) {
       return true;
@@ -300,6 +304,19 @@ bool Evictor::evict_one(Ceiling ceiling) {
       deferred_.push_back(value);
     }
   }
+}
+
+// A probe can be stopped, so it isn't worth a replay that may have no room. The gradients that will wait beside that
+// replay aren't known yet, but they are about as large as what the program held at the same place in forward.
+bool Evictor::is_spared_by_probe(ValueId value) const {
+  const OpId due = liveness_.next_saver(value, latest_saver_);
+  if (due == latest_saver_) return true;  // the probe reads it
+  const auto cost = due == kNone ? std::nullopt : liveness_.eviction_cost(value);
+  if (!cost) return false;
+  const Op& saver = liveness_.trace().ops[due];
+  const int64_t gradient_bytes = saver.baseline.forward_bytes - saver.workspace_bytes - liveness_[value].bytes;
+  const int64_t staying_bytes = liveness_.held_bytes() - eviction_queue_.bytes() - liveness_[value].bytes;
+  return gradient_bytes + staying_bytes + cost->footprint_bytes > level_bytes();
 }
 
 bool Evictor::evict_as_last_resort() {

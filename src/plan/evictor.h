@@ -114,6 +114,7 @@ class Evictor {
   void pay_for_unsaved();
   void evict_cheap_values();
   bool evict_one(Ceiling ceiling);
+  [[nodiscard]] bool is_spared_by_probe(ValueId value) const;
   bool evict_as_last_resort();
   bool evict_anchor(bool only_if_useless);
   bool try_evict(ValueId value, Ceiling ceiling = Ceiling::kNone);

@@ -10,8 +10,8 @@
 namespace slimgrad::detail {
 namespace {
 
-// An operator's external inputs are copied up to this size, or this share of its outputs.
-constexpr int64_t kAlwaysCopiedBytes = 64_KiB;
+// An operator's external inputs are copied if they are smaller than its outputs, up to this size or this share of them.
+constexpr int64_t kSmallCopyBytes = 64_KiB;
 constexpr double kCopiedShare = 0.25;
 constexpr double kTinyShare = 1.0 / 32;
 
@@ -128,7 +128,7 @@ std::string_view RecipeWriter::check_inputs(const Call& call, int64_t output_byt
 
   // Without a budget the peak must not rise, so copies may take only half of what has been freed.
   const bool is_paid = !freed_bytes || copied_bytes_ + copy_bytes <= *freed_bytes / 2;
-  const bool is_small = copy_bytes <= kAlwaysCopiedBytes ||
+  const bool is_small = (copy_bytes <= kSmallCopyBytes && copy_bytes < output_bytes) ||
                         static_cast<double>(copy_bytes) <= kCopiedShare * static_cast<double>(served_bytes);
   if (!is_small || !is_paid) return "one of its inputs is large, and the program is free to change it before backward";
   for_each_tensor(call.arguments, [&](const at::Tensor& input) { blocked_bytes_.erase(storage_of(input)); });
