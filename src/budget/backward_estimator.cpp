@@ -165,11 +165,14 @@ class DryRun {
     for (size_t i = 0; i < results.size(); ++i) {
       const auto& edge = node.next_edge(i);
       if (!wants(edge)) continue;
-      const int64_t bytes = gradient_bytes(*edge.function, edge.input_nr);
+      const int factor = described != nullptr ? 1 : base_factor_of(node, rule, i);
+      const int64_t bytes = factor * gradient_bytes(*edge.function, edge.input_nr);
       if (incoming.size() == 1 && (i == 0 || rule.result != kSameAndNew)) {
         results[i] = pass_on(incoming[0], rule, bytes == incoming_bytes);
       }
-      if (!results[i].block) results[i] = allocate(is_measured ? std::min(bytes, probed->result_bytes[i]) : bytes);
+      if (!results[i].block)
+        results[i] = allocate(is_measured ? std::min(bytes, factor * probed->result_bytes[i]) : bytes);
+      if (factor > 1) results[i] = part_of(results[i]);
       // A broadcast factor's gradient has the full size first.
       if (bytes < incoming_bytes && rule.result == kBroadcast) unreduced_bytes += incoming_bytes;
       if (is_measured && probed->result_bytes[i] > bytes) unreduced_bytes += probed->result_bytes[i];
@@ -235,9 +238,11 @@ class DryRun {
     return {std::shared_ptr<int64_t>(&live_, [bytes](int64_t* live) { *live -= bytes; })};
   }
 
+  static Gradient part_of(const Gradient& gradient) { return {gradient.block, false, false, true}; }
+
   static Gradient pass_on(Gradient gradient, const NodeRule& rule, bool same_size) {
     if (rule.result == kNew || rule.result == kBroadcast || rule.result == kConvolved) return {};
-    if (rule.result == kPart) return {gradient.block, false, false, true};
+    if (rule.result == kPart) return part_of(gradient);
     if (!same_size || (rule.result == kReshaped && !gradient.contiguous)) return {};
     gradient.contiguous = gradient.contiguous && rule.result != kPermuted;
     gradient.is_view = gradient.is_view || (rule.result != kSame && rule.result != kSameAndNew);

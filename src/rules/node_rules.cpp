@@ -57,7 +57,7 @@ constexpr NodeRow kNodeRows[] = {
     {"ScaledDotProductFlashAttentionForCpu", {kNew, 1, 0, 2}},  // each thread has two blocks of scores, not one
     // They sum the query's gradient in float32.
     {"ScaledDotProductCudnnAttention ScaledDotProductEfficientAttention ScaledDotProductFlashAttention", {kNew, 2}},
-    {"LinalgMatrixExp", {kNew, 4, 0, 4}},  // forward again, on matrices of twice the side
+    {"LinalgMatrixExp", {.incoming = 1, .workspaces = 4, .base_factor = 4}},  // forward again, at twice the side
     {"MkldnnRnnLayer", {kNew, 4, 2}},
 };
 
@@ -108,6 +108,14 @@ int64_t window_index_bytes(const GraphNode& node, bool is_unfold) {
 }
 
 }  // namespace
+
+int base_factor_of(const GraphNode& node, const NodeRule& rule, size_t index) {
+  const GradientShape incoming = node.num_inputs() > 0 ? incoming_gradient(node, 0) : GradientShape{};
+  if (!incoming.is_complex) return rule.base_factor;
+  // A real input gets the real part of a complex gradient, except from view_as_complex, which keeps the size.
+  const GradientShape outgoing = outgoing_gradient(node, index);
+  return !outgoing.is_complex && outgoing.bytes != incoming.bytes ? 2 : rule.base_factor;
+}
 
 bool has_16_bits_on_cpu(const GraphNode& node) {
   const GradientShape gradient = incoming_gradient(node, 0);

@@ -31,6 +31,8 @@ struct NodeRule {
   bool saves_positions = false;
   /// Further temporaries, which are no multiple of anything above.
   int64_t bytes = 0;
+  /// Above 1, each result is a view of a tensor that is so many times as large.
+  int base_factor = 1;
 
   [[nodiscard]] bool is_exact() const {
     return !is_rough && result != Result::kConvolved && incoming + outgoing + workspaces == 0;
@@ -56,6 +58,9 @@ class SelfDescribedNode {
 enum class Caution { kNone, kUsual, kHigh };
 
 NodeRule rule_of(const GraphNode& node, Caution caution);
+
+/// How many times its own size a new gradient on this outgoing edge keeps alive.
+int base_factor_of(const GraphNode& node, const NodeRule& rule, size_t index);
 
 /// Of the gradient that `node` takes. Some of the CPU's kernels then work on a copy in float32.
 bool has_16_bits_on_cpu(const GraphNode& node);

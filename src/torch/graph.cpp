@@ -76,7 +76,10 @@ GradientShape incoming_gradient(const GraphNode& node, size_t index) {
   const auto& metadata = node.input_metadata(index);
   if (metadata.was_default_constructed() || metadata.is_nested_tensor()) return {};
   const auto element_bytes = static_cast<int64_t>(metadata.dtype().itemsize());
-  GradientShape shape{.bytes = element_bytes, .is_cpu = metadata.device().is_cpu(), .has_16_bits = element_bytes == 2};
+  GradientShape shape{.bytes = element_bytes,
+                      .is_cpu = metadata.device().is_cpu(),
+                      .has_16_bits = element_bytes == 2,
+                      .is_complex = c10::isComplexType(metadata.dtype().toScalarType())};
   for (const c10::SymInt& size : metadata.shape_as_dim_vector()) {
     shape.sizes.push_back(size.maybe_as_int().value_or(1));
     shape.bytes *= shape.sizes.back();

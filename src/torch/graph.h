@@ -36,6 +36,7 @@ struct GradientShape {
   int64_t bytes = 0;  ///< Zero where there is no such gradient, or its size isn't known.
   bool is_cpu = false;
   bool has_16_bits = false;
+  bool is_complex = false;
 };
 
 /// Of the gradient that `node` takes, or gives, at `index`.

@@ -70,6 +70,13 @@ def test_the_advice_works_where_the_peak_is_in_the_first_of_two_backwards(mixer,
     assert max(program.peaks(refusal.value.needed_bytes)) <= refusal.value.needed_bytes
 
 
+def test_the_advice_counts_the_complex_tensor_behind_a_real_gradient(one_thread):
+    program = random_loops.Program(["sort", "fft"], growth=1, rows=[192] * 2, loop="two calls", keeps_gradients=True)
+    with pytest.raises(slimgrad.BudgetError) as refusal:
+        program.peaks(1024)
+    assert max(program.peaks(refusal.value.needed_bytes)) <= refusal.value.needed_bytes
+
+
 def test_no_budget_and_an_ample_one_take_no_more_than_plain(programs):
     for seed, program, plain in programs:
         for budget in (None, 10 * plain):
