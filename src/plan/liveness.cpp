@@ -113,7 +113,7 @@ std::optional<Liveness::EvictionCost> Liveness::eviction_cost(ValueId value) con
     for (const ValueId input : trace_->ops[op].inputs) bytes += values_[input].in_program ? 0 : values_[input].bytes;
     return bytes;
   };
-  EvictionCost cost{.footprint_bytes = footprint_of(values_[value].producer)};
+  EvictionCost cost;
   bool possible = true;
   walk_ancestors(value, [&](OpId op) {
     // A pending replay is already paid for, and was found possible when it became pending. But it may now have to run

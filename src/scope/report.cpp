@@ -25,8 +25,8 @@ std::string_view reason_for_keeping(const Tape& tape, const SavedRecord& save) {
   if (const auto reason = tape.not_replayable_reason(value.producer); !reason.empty()) return reason;
   if (value.bytes < tape.goal().min_evicted_bytes) return "it is too small to be worth a replay";
   if (value.pinned) {
-    const bool is_result = tape.trace().ops[value.producer].outputs[0] == save.origin;
-    return is_result ? "it is uninitialised" : "it is small, and makes the replay of its operator faster";
+    return tape.is_uninitialised(save.origin) ? "it is uninitialised"
+                                              : "it is small, and makes the replay of its operator faster";
   }
   if (value.released == plan::kNever) return "the program holds it anyway";
   return tape.goal().kind == plan::Goal::Kind::kFree ? "recomputing it takes time, and there is no budget"

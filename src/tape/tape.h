@@ -141,6 +141,7 @@ class Tape {
 
   [[nodiscard]] std::string_view name_of(plan::OpId op) const { return values_.describe(op).name; }
   [[nodiscard]] std::string_view not_replayable_reason(plan::OpId op) const;
+  [[nodiscard]] bool is_uninitialised(plan::ValueId value) const { return values_[value].is_uninitialised; }
   [[nodiscard]] bool was_evicted(plan::ValueId value) const { return values_[value].was_evicted; }
   [[nodiscard]] bool was_offloaded(plan::ValueId value) const { return values_[value].was_offloaded; }
   [[nodiscard]] int64_t replay_count() const { return values_.replay_count(); }

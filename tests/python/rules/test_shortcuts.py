@@ -43,13 +43,18 @@ def test_batch_norm_replayed_from_its_statistics_has_the_same_bits(layout, dtype
         assert assert_exact(program, "min").stats().recomputed_ops >= NORMS // 2
 
 
+def training_flags(step):
+    """Of each batch norm that runs. A replay from the statistics runs as in evaluation."""
+    with torch.profiler.profile(record_shapes=True) as run:
+        step()
+    return [event.concrete_inputs[5] for event in run.events() if event.name == "aten::native_batch_norm"]
+
+
 @pytest.mark.parametrize("channels", [8, 512])
 def test_batch_norm_statistics_are_not_computed_again(channels):
     x, scope = torch.randn(8, channels, 16, 16, requires_grad=True), slimgrad.Scope("min")
     normalise(scope, x, None, None)
-    with torch.profiler.profile(record_shapes=True) as run:
-        normalise(scope, x, None, None)
-    training = [event.concrete_inputs[5] for event in run.events() if event.name == "aten::native_batch_norm"]
+    training = training_flags(lambda: normalise(scope, x, None, None))
     assert training.count(True) == NORMS
     assert training.count(False) >= NORMS // 2
 
@@ -57,9 +62,7 @@ def test_batch_norm_statistics_are_not_computed_again(channels):
 def test_without_a_budget_a_batch_norms_statistics_are_kept_for_its_replay():
     block = [torch.nn.Conv2d(512, 512, 1), torch.nn.BatchNorm2d(512), torch.nn.ReLU()]
     model = slimgrad.slim(torch.nn.Sequential(*block * 4))
-    with torch.profiler.profile(record_shapes=True) as run:
-        model(torch.randn(4, 512, 16, 16)).sum().backward()
-    training = [event.concrete_inputs[5] for event in run.events() if event.name == "aten::native_batch_norm"]
+    training = training_flags(lambda: model(torch.randn(4, 512, 16, 16)).sum().backward())
     assert training.count(True) == 4
     assert training.count(False) >= 2
 
