@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import functools
+import statistics
 import time
 from collections.abc import Callable
 
@@ -14,6 +15,7 @@ import slimgrad
 Budget = str | None
 Forward = Callable[[], torch.Tensor]
 WIDTH, ROWS = 32, 16
+FACTOR = 10
 
 
 class HeapFigures(ctypes.Structure):
@@ -82,32 +84,36 @@ def slimmed_blocks(size: int, budget: Budget) -> Forward:
     return lambda: model(torch.ones(ROWS, WIDTH)).sum()
 
 
-CASES: dict[str, Callable[[int, Budget], Forward]] = {
+CASES: dict[str, Callable[..., Forward]] = {
     "Calls before one backward": calls,
     "Inner gradients with a graph": inner_gradients,
-    "Inner gradients without one": lambda size, budget: inner_gradients(size, budget, create_graph=False),
+    "Inner gradients without one": functools.partial(inner_gradients, create_graph=False),
     "Modules made on the fly": passing_modules,
     "Separately slimmed blocks": slimmed_blocks,
 }
 
 
-def cost_of(make: Callable[[], Forward], runs: int) -> tuple[float, int]:
-    """The least seconds of a model's first two steps, and the bytes that its first forward adds."""
-    times, sizes = [], []
-    for _ in range(runs):
-        forward, seconds = make(), 0.0
-        for step in range(2):
-            before, start = heap_bytes(), time.process_time()
-            loss = forward()
-            seconds += time.process_time() - start
-            if step == 0:
-                sizes.append(heap_bytes() - before)
-            start = time.process_time()
-            loss.backward()
-            del loss
-            seconds += time.process_time() - start
-        times.append(seconds)
-    return min(times), sizes[-1]
+def cost_of(forward: Forward) -> tuple[float, int]:
+    """The seconds of a model's first two steps, and the bytes that its first forward adds."""
+    sizes, seconds = [], 0.0
+    for _ in range(2):
+        before, start = heap_bytes(), time.process_time()
+        loss = forward()
+        seconds += time.process_time() - start
+        sizes.append(heap_bytes() - before)
+        start = time.process_time()
+        loss.backward()
+        del loss
+        seconds += time.process_time() - start
+    return seconds, sizes[0]
+
+
+def growth_of(make: Callable[[int], Forward], size: int) -> tuple[float, float]:
+    """Of time and of memory. A large run lies between ten small ones, so a drifting machine slows both sizes alike."""
+    small = [cost_of(make(size)) for _ in range(FACTOR // 2)]
+    seconds, added_bytes = cost_of(make(FACTOR * size))
+    small += [cost_of(make(size)) for _ in range(FACTOR // 2)]
+    return seconds / statistics.mean(run[0] for run in small), added_bytes / small[-1][1]
 
 
 def main() -> None:
@@ -122,8 +128,8 @@ def main() -> None:
     for name, case in CASES.items():
         cells = []
         for budget in budgets:
-            small, large = (cost_of(functools.partial(case, n * args.size, budget), args.runs) for n in (1, 10))
-            cells.append(f"{large[0] / small[0]:.1f} ({large[1] / small[1]:.1f})")
+            runs = [growth_of(functools.partial(case, budget=budget), args.size) for _ in range(args.runs)]
+            cells.append("{:.1f} ({:.1f})".format(*map(statistics.median, zip(*runs, strict=True))))
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
