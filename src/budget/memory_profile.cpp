@@ -16,6 +16,8 @@ constexpr size_t kMostStoragesWhenAssumed = 512;
 // A node is probed if it may take this share of the room that the budget leaves it, or in a refused step, of the peak.
 constexpr double kProbedShareOfRoom = 0.5;
 constexpr double kProbedShareOfPeak = 1.0 / 16;
+// A step that fills its budget may have a backward in which nothing is left to evict, so smaller nodes matter too.
+constexpr double kProbedShareOfFullBudget = 1.0 / 8;
 // A loss holds this many tensors of its input's size, and so do a few more calls of a model.
 constexpr int64_t kResultsInLoss = 4;
 constexpr int64_t kResultsInMoreCalls = 6;
@@ -135,7 +137,12 @@ void MemoryProfile::after_forward(const Tape& tape, plan::OpId op, const Call* c
 void MemoryProfile::probe_latest(Tape& tape) {
   const int64_t budget_bytes = tape.goal().budget_bytes;
   if (peak_bytes_ > budget_bytes) return;  // the step will be refused, and probed then
-  const int64_t least_bytes = plan::share_of(budget_bytes - tape.baseline_bytes(), kProbedShareOfRoom);
+  const auto share_of_room = [&](int64_t taken_bytes) {
+    return plan::share_of(budget_bytes - taken_bytes, kProbedShareOfRoom);
+  };
+  const int64_t least_bytes =
+      std::min(share_of_room(tape.baseline_bytes()),
+               std::max(share_of_room(live_bytes()), plan::share_of(budget_bytes, kProbedShareOfFullBudget)));
   estimator_.probe_latest(tape.trace(), least_bytes, tape.device(),
                           [&](int64_t bytes) { return tape.make_room(bytes, /*is_for_probe=*/true); });
 }

@@ -38,7 +38,8 @@ constexpr NodeRow kNodeRows[] = {
     {"NativeLayerNorm", {.shares_forward_kernels = true}},  // both copy an input that is permuted
     {"Split SplitWithSizes", {kNew, -1, 1}},                // zeros for the parts that got no gradient
     // Their gradients may be sparse, or are scattered, which the CPU does in float32 for narrower types.
-    {"Embedding Index IndexSelect IndexCopy IndexPut Gather Scatter MaskedSelect Sort Topk Cummax Max Min",
+    {"Embedding Index IndexSelect IndexCopy IndexPut Gather Scatter MaskedSelect Sort Topk Cummax Cummin Max Min "
+     "Median Nanmedian Kthvalue Mode",
      {.is_rough = true, .saves_positions = true}},
     {"EmbeddingBag Repeat Lerp PreluKernel BinaryCrossEntropyWithLogits", {.is_rough = true}},
     {"SlimNativeDropout", {kNew}},

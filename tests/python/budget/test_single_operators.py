@@ -33,6 +33,7 @@ OPERATORS = {
     "scatter": lambda h: h.scatter(1, PICKS, h[:, :4]),
     "sort": lambda h: h.sort().values,
     "top_k": lambda h: h.topk(4).values,
+    "median": lambda h: h.median(1).values,
     "max_of_rows": lambda h: h.max(1).values,
     "repeat": lambda h: h.repeat(2, 2),
     "narrow_product": lambda h: h @ frozen(h, COLUMNS, 16),
