@@ -121,8 +121,8 @@ void PlanCache::add(const std::vector<Signature>& signatures, const plan::Trace&
       trace.backwards.repeat > before.repeat || trace.backwards.last_retains_graph > before.last_retains_graph;
   if (!cached || retains_more || has_grown(measured, cached->trace)) {
     plan::Trace merged = trace;
-    merged.backwards = {trace.backwards.repeat || before.repeat,
-                        trace.backwards.last_retains_graph || before.last_retains_graph};
+    if (before.repeat && !trace.backwards.repeat) merged.backwards = before;
+    merged.backwards.last_retains_graph = trace.backwards.last_retains_graph || before.last_retains_graph;
     for (size_t op = 0; op < measured.size(); ++op) {
       for (const auto field : kBaselineFields) {
         merged.ops[op].baseline.*field =

@@ -381,7 +381,12 @@ bool Evictor::has_room_to_replay(ValueId value, int64_t footprint_bytes, Ceiling
       (pass_ > planned_pass_ ? !liveness_.trace().backwards.last_retains_graph : !liveness_.trace().backwards.repeat))
     return true;
   if (is_passed) due = liveness_.next_saver(value, liveness_.op_count() - 1);
-  return due == kNone || waiting_bytes(due, is_passed || pass_ > planned_pass_) + footprint_bytes <= level_bytes();
+  if (due == kNone) return true;
+  // With one backward, the forecast notices replays that have no room together. With two, it is too inexact for that.
+  if (liveness_.trace().backwards.repeat) {
+    footprint_bytes = std::max(footprint_bytes, liveness_.replay_peak_bytes(value));
+  }
+  return waiting_bytes(due, is_passed || pass_ > planned_pass_) + footprint_bytes <= level_bytes();
 }
 
 bool Evictor::can_afford(double seconds) const {

@@ -58,6 +58,7 @@ class Evictor {
   void catch_up(const Plan& plan);
 
   void begin_backward(MemoryTarget target);
+  void aim_at(MemoryTarget target) { target_ = target; }
   /// Starts a new count of replays. `fetch` calls it when it sees that another backward has begun.
   void begin_pass();
   void fetch(ValueId value, OpId by, int64_t taken_bytes = 0);
@@ -66,11 +67,15 @@ class Evictor {
 
   [[nodiscard]] const Liveness& liveness() const { return liveness_; }
   [[nodiscard]] bool follows_exact_plan() const { return plan_ != nullptr && exact_; }
+  [[nodiscard]] const MemoryTarget& target() const { return target_; }
   [[nodiscard]] const Goal& goal() const { return goal_; }
   [[nodiscard]] const Policy::Settings& settings() const { return policy_->settings(); }
   /// Whether a backward has passed an operator whose saved values live on: its graph is retained, or wasn't reached.
   [[nodiscard]] bool has_passed_saves() const { return retains_graph_ || has_skipped_saves_; }
   [[nodiscard]] bool has_fetched(OpId op) const { return fetched_in_pass_[op] > 0; }
+  [[nodiscard]] bool is_in_first_pass() const { return pass_ == planned_pass_; }
+  /// Whether an earlier backward reached `op`, and the latest didn't.
+  [[nodiscard]] bool has_left_behind(OpId op) const { return has_fetched(op) && fetched_in_pass_[op] < pass_; }
   /// Forward's peak so far, computed from the baselines.
   [[nodiscard]] int64_t forward_peak_bytes() const { return forward_peak_bytes_; }
   /// Whether this backward's replays, done and pending, take longer than its target may cost.

@@ -134,6 +134,29 @@ std::optional<Liveness::EvictionCost> Liveness::eviction_cost(ValueId value) con
   return possible ? std::optional(cost) : std::nullopt;
 }
 
+int64_t Liveness::replay_peak_bytes(ValueId value) const {
+  constexpr size_t kMostOps = 64;  // a longer history repeats its blocks
+  std::vector<OpId> ops;
+  walk_ancestors(value, [&](OpId op) {
+    ops.push_back(op);
+    return ops.size() < kMostOps;
+  });
+  // From the last replay to the first: an input is in memory from its producer, or from the start, to its last reader.
+  std::ranges::sort(ops, std::greater());
+  std::vector<ValueId> waiting;
+  int64_t peak_bytes = 0;
+  for (const OpId op : ops) {
+    std::erase_if(waiting, [&](ValueId input) { return values_[input].producer == op; });
+    for (const ValueId input : trace_->ops[op].inputs) {
+      if (!values_[input].in_program && std::ranges::find(waiting, input) == waiting.end()) waiting.push_back(input);
+    }
+    int64_t bytes = replay_bytes(*trace_, op, trace_->ops[op].overwrites != kNone);
+    for (const ValueId input : waiting) bytes += values_[input].bytes;
+    peak_bytes = std::max(peak_bytes, bytes);
+  }
+  return peak_bytes;
+}
+
 bool Liveness::anchors_more_than_itself(ValueId value) const {
   // A history that is longer than this is taken to be worth its anchor.
   constexpr int kMostReads = 128;

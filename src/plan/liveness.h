@@ -149,6 +149,9 @@ class Liveness {
   /// The next operator to fetch `value` when backward has come down to `cursor`, or kNone.
   [[nodiscard]] OpId next_saver(ValueId value, OpId cursor) const;
 
+  /// The most that the replays of `value` and its evicted ancestors hold at once, with the inputs of later ones.
+  [[nodiscard]] int64_t replay_peak_bytes(ValueId value) const;
+
   /// Of the released values that are held: all, and those that nobody has saved.
   [[nodiscard]] int64_t held_bytes() const { return held_bytes_; }
   [[nodiscard]] int64_t unsaved_bytes() const { return unsaved_bytes_; }

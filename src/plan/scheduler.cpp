@@ -176,6 +176,21 @@ void Scheduler::begin_backward() {
   state.evictor.begin_backward(state.target);
 }
 
+void Scheduler::begin_later_backward() {
+  Evictor& evictor = state_->evictor;
+  // A forecast before each of many backwards would make the step quadratic, so the second stands for the rest.
+  if (evictor.is_in_first_pass() && evictor.settings().budget_bytes && trace().backwards.repeat) {
+    evictor.aim_at(target_for_second_pass(evictor));
+  }
+  evictor.begin_pass();
+}
+
+std::vector<bool> Scheduler::left_behind() const {
+  std::vector<bool> flags(state_->now());
+  for (OpId op = 0; op < state_->now(); ++op) flags[op] = state_->evictor.has_left_behind(op);
+  return flags;
+}
+
 void Scheduler::fetch(ValueId value, OpId by, int64_t taken_bytes) {
   state_->in_backward = true;
   state_->evictor.fetch(value, by, taken_bytes);

@@ -130,6 +130,10 @@ class Scheduler {
 
   /// Called when backward starts, with every `Op::baseline` filled in.
   void begin_backward();
+  /// Called when another backward of a retained graph starts, with no operator added since the last.
+  void begin_later_backward();
+  /// See Backwards::left_behind. These are the operators that the backwards so far have really left behind.
+  [[nodiscard]] std::vector<bool> left_behind() const;
 
   /// Makes a value that `by` saved held, replaying what it takes, and leaves room for the backward of `by`. The value
   /// isn't evicted until autograd releases it for `by`, or another operator fetches. `taken_bytes` is the part of that

@@ -61,10 +61,6 @@ class DryRun final : public Executor {
     run_pass(backwards.last_retains_graph, backwards.repeat, limit_bytes);
   }
 
-  Evictor evictor;
-  Forecast forecast;
-
- private:
   /// Returns whether it ran to its end.
   bool run_pass(bool retains_graph, bool is_later, int64_t limit_bytes) {
     const Liveness& liveness = evictor.liveness();
@@ -95,6 +91,10 @@ class DryRun final : public Executor {
     return true;
   }
 
+  Evictor evictor;
+  Forecast forecast;
+
+ private:
   void touch(ValueId value) {
     if (!touched_.empty()) touched_[value] = true;
   }
@@ -248,6 +248,20 @@ std::optional<MemoryTarget> target_within(const Evictor& evictor, int64_t bytes)
     if (run.forecast.thrashes) break;
   }
   return std::nullopt;
+}
+
+MemoryTarget target_for_second_pass(const Evictor& evictor) {
+  const int64_t budget_bytes = evictor.settings().target_bytes;
+  // There is no refusing it any more, so this goes further down than `target_within`.
+  for (const double share : {0.0, 1.0 / 64, 1.0 / 32, 1.0 / 16, 1.0 / 8, 1.0 / 4, 1.0 / 2}) {
+    const MemoryTarget target{.bytes = budget_bytes - share_of(budget_bytes, share), .is_stated = true};
+    DryRun run(evictor);
+    run.evictor.aim_at(target);
+    run.run_pass(evictor.liveness().trace().backwards.last_retains_graph, /*is_later=*/true, kUnlimited);
+    if (run.forecast.thrashes) break;
+    if (run.forecast.peak_bytes <= budget_bytes) return target;
+  }
+  return evictor.target();
 }
 
 bool fits_after_catching_up(const Evictor& evictor, const Plan& plan, int64_t baseline_bytes) {

@@ -65,6 +65,10 @@ int64_t backward_floor_bytes(const Liveness& liveness);
 /// A target with which backward, from the state of `evictor`, stays within `bytes` without thrashing.
 std::optional<MemoryTarget> target_within(const Evictor& evictor, int64_t bytes);
 
+/// A target with which the second of two backwards stays within the budget, from the state that the first has really
+/// left. If there is none, it is the present one.
+MemoryTarget target_for_second_pass(const Evictor& evictor);
+
 /// Whether it stays within the budget if it first catches up with `plan`, while the program holds `baseline_bytes`.
 bool fits_after_catching_up(const Evictor& evictor, const Plan& plan, int64_t baseline_bytes);
 

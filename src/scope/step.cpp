@@ -283,7 +283,9 @@ void Step::finish_locked() {
   const auto report = std::make_shared<const Report>(make_current_report(reported_peak_bytes_));
   for (const auto& scope : scopes_) scope->end(*this, report);
   const bool repeats = backward_count_ > 1 && retaining_backward_count_ > 0;
-  tape_->set_backwards({repeats, /*last_retains_graph=*/retaining_backward_count_ > (repeats ? 1 : 0)});
+  tape_->set_backwards({.repeat = repeats,
+                        .last_retains_graph = retaining_backward_count_ > (repeats ? 1 : 0),
+                        .left_behind = repeats ? tape_->left_behind() : std::vector<bool>()});
   const auto measured = lifetime_.has_run_backward() ? memory_.measured(*tape_) : std::vector<plan::Baseline>();
   if (log_entry_) {
     plan::Trace trace = measured.empty() ? plan::Trace() : tape_->trace();

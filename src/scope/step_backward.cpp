@@ -49,6 +49,7 @@ at::Tensor Step::unpack(SavedId id, bool is_recorded) {
     // A forecast takes saved tensors to be freed as backward passes them, so a graph that is retained must be measured.
     has_retained_graph_ = has_retained_graph_ || (has_goal_ && backward_keeps_graph());
     if (has_retained_graph_) memory_.follow(std::nullopt);
+    if (retaining_backward_count_ > 0 && backward_ == Backward::kPlanned && !is_recorded) tape_->begin_later_backward();
     ++backward_count_;
     if (backward_keeps_graph()) ++retaining_backward_count_;
     // The last tensor is released before the last gradient is made, so this also keeps the step alive until then.

@@ -120,6 +120,8 @@ class Tape {
   void assume_released(std::span<const plan::ValueId> values) { scheduler_.assume_released(values); }
   bool catch_up();
   void begin_backward() { scheduler_.begin_backward(); }
+  void begin_later_backward() { scheduler_.begin_later_backward(); }
+  [[nodiscard]] std::vector<bool> left_behind() const { return scheduler_.left_behind(); }
   void set_baseline(plan::OpId op, const plan::Baseline& baseline) { scheduler_.baseline(op) = baseline; }
   void set_backwards(plan::Backwards backwards) { scheduler_.set_backwards(std::move(backwards)); }
 

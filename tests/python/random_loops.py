@@ -61,6 +61,24 @@ MIXERS = {
 }
 
 
+def rotated(h):
+    first, second = h.chunk(2, 1)
+    return h * 0.5 + torch.cat([-second, first], 1) * h.sigmoid()
+
+
+def largest(h):
+    values, indices = h.topk(8)
+    return torch.zeros_like(h).scatter(1, indices, values.softmax(1))
+
+
+# `generate` leaves these out, so that its seeds keep their programs. A replay of one holds several tensors at once.
+BRANCHING_MIXERS = {
+    "rotated": rotated,
+    "largest": largest,
+    "unbound": lambda h: torch.stack([part.tanh() for part in h.reshape(4, -1, h.shape[1]).unbind()]).reshape(h.shape),
+}
+
+
 class Model(nn.Module):
     def __init__(self, mixers, growth, has_loss):
         super().__init__()
@@ -70,7 +88,7 @@ class Model(nn.Module):
 
     def forward(self, x):
         for mixer, up, down in zip(self.mixers, self.ups, self.downs, strict=True):
-            x = x + down(MIXERS[mixer](up(x)))
+            x = x + down((MIXERS | BRANCHING_MIXERS)[mixer](up(x)))
         return x.square().mean() if self.has_loss else x
 
 

@@ -62,6 +62,25 @@ def test_every_step_with_two_backwards_meets_a_budget_that_the_first_accepts(see
         assert max(program.peaks(budget)) <= budget
 
 
+@pytest.mark.parametrize(
+    ("mixers", "growth", "rows"),
+    [
+        (["rotated"] * 4, 2, 448),
+        (["largest"] * 3, 2, 384),
+        (["unbound"] * 5, 2, 512),
+    ],
+)
+def test_two_backwards_meet_the_budgets_around_the_advice(mixers, growth, rows, one_thread):
+    program = random_loops.Program(mixers, growth, [rows] * 2, "several losses", keeps_gradients=False)
+    with pytest.raises(slimgrad.BudgetError) as refusal:
+        program.peaks(1024)
+    needed = refusal.value.needed_bytes
+    assert max(program.peaks(needed)) <= needed
+    for budget in (needed * percent // 100 for percent in range(86, 105, 2)):
+        with contextlib.suppress(slimgrad.BudgetError):  # one that follows an overshoot comes after its warning
+            assert max(program.peaks(budget)) <= budget
+
+
 @pytest.mark.parametrize("mixer", ["gelu", "dropout"])
 def test_the_advice_works_where_the_peak_is_in_the_first_of_two_backwards(mixer, one_thread):
     program = random_loops.Program([mixer], growth=1, rows=[256] * 2, loop="several losses", keeps_gradients=False)
