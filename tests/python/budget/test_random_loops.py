@@ -19,6 +19,12 @@ def programs(full, one_thread):
     return ((seed, program, max(program.peaks())) for seed, program in generated)
 
 
+def advice_for(program):
+    with pytest.raises(slimgrad.BudgetError) as refusal:
+        program.peaks(1024)
+    return refusal.value.needed_bytes
+
+
 def test_any_budget_is_met_or_refused_with_one_that_is(programs):
     refusals = 0
     for seed, program, plain in programs:
@@ -40,9 +46,7 @@ def test_what_min_reaches_is_accepted_and_the_advice_is_close_to_it(programs):
     for seed, program, plain in programs:
         least = max(program.peaks("min"))
         assert max(program.peaks(least)) <= least <= plain, seed
-        with pytest.raises(slimgrad.BudgetError) as refusal:
-            program.peaks(1024)
-        assert refusal.value.needed_bytes <= 1.07 * least, seed
+        assert advice_for(program) <= 1.07 * least, seed
 
 
 # Their replays take much room: the first three sort, and the others pool.
@@ -72,9 +76,7 @@ def test_every_step_with_two_backwards_meets_a_budget_that_the_first_accepts(see
 )
 def test_two_backwards_meet_the_budgets_around_the_advice(mixers, growth, rows, one_thread):
     program = random_loops.Program(mixers, growth, [rows] * 2, "several losses", keeps_gradients=False)
-    with pytest.raises(slimgrad.BudgetError) as refusal:
-        program.peaks(1024)
-    needed = refusal.value.needed_bytes
+    needed = advice_for(program)
     assert max(program.peaks(needed)) <= needed
     for budget in (needed * percent // 100 for percent in range(86, 105, 2)):
         with contextlib.suppress(slimgrad.BudgetError):  # one that follows an overshoot comes after its warning
@@ -84,16 +86,14 @@ def test_two_backwards_meet_the_budgets_around_the_advice(mixers, growth, rows, 
 @pytest.mark.parametrize("mixer", ["gelu", "dropout"])
 def test_the_advice_works_where_the_peak_is_in_the_first_of_two_backwards(mixer, one_thread):
     program = random_loops.Program([mixer], growth=1, rows=[256] * 2, loop="several losses", keeps_gradients=False)
-    with pytest.raises(slimgrad.BudgetError) as refusal:
-        program.peaks(1024)
-    assert max(program.peaks(refusal.value.needed_bytes)) <= refusal.value.needed_bytes
+    needed = advice_for(program)
+    assert max(program.peaks(needed)) <= needed
 
 
 def test_the_advice_counts_the_complex_tensor_behind_a_real_gradient(one_thread):
     program = random_loops.Program(["sort", "fft"], growth=1, rows=[192] * 2, loop="two calls", keeps_gradients=True)
-    with pytest.raises(slimgrad.BudgetError) as refusal:
-        program.peaks(1024)
-    assert max(program.peaks(refusal.value.needed_bytes)) <= refusal.value.needed_bytes
+    needed = advice_for(program)
+    assert max(program.peaks(needed)) <= needed
 
 
 def test_no_budget_and_an_ample_one_take_no_more_than_plain(programs):
